@@ -1,0 +1,1 @@
+//! The sandbox, the TypeScript worker and policy.

@@ -1,0 +1,1 @@
+//! Model providers, as one stream of typed events.

@@ -1,0 +1,1 @@
+//! Threads, pathways and the agent loop, as supervised actors.

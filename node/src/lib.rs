@@ -1,0 +1,1 @@
+//! A cluster node for LLM agents.

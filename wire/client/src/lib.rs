@@ -1,0 +1,1 @@
+//! The QUIC client for Fascicle.

@@ -1,0 +1,1 @@
+//! Fascicle's entries and frames, as rkyv and as JSON.
