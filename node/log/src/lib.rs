@@ -1,1 +1,3 @@
 //! The replicated log.
+
+pub mod tail;

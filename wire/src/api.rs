@@ -1,0 +1,107 @@
+//! The JSON bodies of the operations that HTTP and QUIC share.
+
+use serde::{Deserialize, Serialize};
+
+use crate::payload::{Attachment, Mode};
+use crate::{Fault, Json};
+
+/// The body of every refusal.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Refusal {
+    pub error: Fault,
+}
+
+/// `client.json`: how to reach a node.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Access {
+    /// Such as `http://127.0.0.1:7420`.
+    pub http: String,
+    /// The QUIC addresses of the cluster's nodes, this one first.
+    pub quic: Vec<String>,
+    pub token: String,
+}
+
+/// `POST /v1/threads`
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct CreateThread {
+    pub id: Option<String>,
+    pub agent: Option<String>,
+    pub name: Option<String>,
+    pub group: Option<String>,
+    pub context: Option<Json>,
+    pub coalesce_ms: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Created {
+    pub id: String,
+}
+
+/// `GET /v1/threads/{id}`
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ThreadInfo {
+    pub id: String,
+    pub agent: Option<String>,
+    pub name: Option<String>,
+    pub group: Option<String>,
+    pub coalesce_ms: u32,
+    /// The `seq` of the last entry.
+    pub seq: u64,
+    pub created_ms: u64,
+    pub updated_ms: u64,
+    pub closed: bool,
+}
+
+/// `GET /v1/threads`
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ThreadList {
+    pub threads: Vec<ThreadInfo>,
+    /// The next `after`.
+    pub next_cursor: Option<String>,
+    pub has_more: bool,
+}
+
+/// `POST /v1/threads/{id}/messages`
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct SendMessage {
+    pub content: String,
+    pub attachments: Option<Vec<Attachment>>,
+    pub mode: Option<Mode>,
+    pub pathway: Option<String>,
+}
+
+impl<T: Into<String>> From<T> for SendMessage {
+    fn from(content: T) -> Self {
+        Self { content: content.into(), ..Self::default() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Accepted {
+    /// The invocation that will take the message.
+    pub invocation_id: String,
+    /// The `seq` of its `input:queued`.
+    pub seq: u64,
+}
+
+/// `POST /v1/threads/{id}/entries`
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Appended {
+    /// The `seq` of the last entry.
+    pub seq: u64,
+}
+
+/// `GET /v1/threads/{id}/entries`
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Page<T> {
+    pub entries: Vec<T>,
+    /// The next `after`.
+    pub next_cursor: u64,
+    pub has_more: bool,
+}

@@ -1,0 +1,61 @@
+//! Commands, subprocesses, modules and policy.
+
+use crate::Json;
+
+choices! {
+    enum Lang { Shell, Ts }
+}
+
+shapes! {
+    struct CapsuleStdin { command_id: String, lang: Lang, code: String }
+    optional { cwd: String }
+
+    struct CapsuleOutput { command_id: String, data: String }
+
+    struct CapsuleCall { module: String, r#fn: String, args: Vec<Json>, duration_ms: u64 }
+    optional { #[serde(deserialize_with = "Json::present")] result: Json, error: String }
+
+    struct CapsuleCalls { command_id: String, calls: Vec<CapsuleCall> }
+
+    struct CapsuleEscalating {
+        command_id: String,
+        escalation_id: String,
+        module: String,
+        r#fn: String,
+        args: Vec<Json>,
+        rule: String,
+    }
+
+    struct EscalationResolved { escalation_id: String, allow: bool, by: String }
+    optional { reason: String }
+
+    struct CapsuleDenied { command_id: String, module: String, r#fn: String, args: Vec<Json> }
+
+    struct Export { name: String, declaration: String }
+    optional { jsdoc: String }
+
+    struct CapsuleManifest { module: String, exports: Vec<Export> }
+    optional { description: String }
+
+    struct CapsuleModule { module: String, npm_package: String }
+
+    struct ProcSpawned { proc_id: String, command: String }
+    optional { cwd: String, pid: u32 }
+
+    struct ProcOutput { proc_id: String, data: String }
+
+    struct ProcExit { proc_id: String, command: String, exit_code: i32, ok: bool }
+    optional { duration_ms: u64 }
+
+    struct ProcDenied { proc_id: String, command: String, error: String }
+
+    struct WorkspaceMoved {
+        /// The node that holds the workspace from here on.
+        to: u64,
+    }
+    optional {
+        from: u64,
+        /// Why the files could not be brought along.
+        error: String,
+    }
+}
