@@ -1,3 +1,4 @@
 //! The replicated log.
 
+pub mod cluster;
 pub mod tail;
