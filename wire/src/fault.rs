@@ -52,6 +52,15 @@ impl Code {
         }
     }
 
+    /// The nearest code to an HTTP status.
+    pub fn from_http_status(status: u16) -> Self {
+        use Code::*;
+        [BadRequest, Unauthorized, Forbidden, NotFound, Conflict, Gone, TooLarge, RateLimited, Unavailable]
+            .into_iter()
+            .find(|code| code.http_status() == status)
+            .unwrap_or(Internal)
+    }
+
     /// Whether the same request may succeed later.
     pub fn is_transient(self) -> bool {
         matches!(self, Self::RateLimited | Self::Busy | Self::Unavailable | Self::NotOwner)

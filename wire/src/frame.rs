@@ -136,7 +136,7 @@ frames! {
     /// The answer to a `Call`. The body is its JSON.
     70 Answer { id: u64, status: u16 }
 
-    /// A request or subscription failed. With id 0, the whole connection did.
+    /// A request or subscription failed.
     71 Failed { id: u64, fault: Fault }
 }
 
@@ -167,8 +167,9 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn feed(&mut self, bytes: &[u8]) {
-        self.buffer.extend_from_slice(bytes);
+    pub fn feed(&mut self, chunks: &[Bytes]) {
+        self.buffer.reserve(chunks.iter().map(Bytes::len).sum());
+        chunks.iter().for_each(|chunk| self.buffer.extend_from_slice(chunk));
     }
 
     /// The next whole frame. One longer than `max_bytes` is refused as soon as its length is known.
