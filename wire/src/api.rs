@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::payload::{Attachment, Mode};
+use crate::payload::{Attachment, Custom, Mode};
 use crate::{Fault, Json};
 
 /// The body of every refusal.
@@ -31,6 +31,10 @@ pub struct CreateThread {
     pub group: Option<String>,
     pub context: Option<Json>,
     pub coalesce_ms: Option<u32>,
+    /// Close the thread when its client goes away.
+    pub ephemeral: Option<bool>,
+    /// Close the thread once it has been idle for this many seconds.
+    pub idle_timeout_s: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,10 +72,15 @@ pub struct ThreadList {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct SendMessage {
+    #[serde(default)]
     pub content: String,
     pub attachments: Option<Vec<Attachment>>,
     pub mode: Option<Mode>,
     pub pathway: Option<String>,
+    /// The input of a pathway other than the default one.
+    pub input: Option<Json>,
+    /// A custom message, in place of `content`.
+    pub custom: Option<Custom>,
 }
 
 impl<T: Into<String>> From<T> for SendMessage {

@@ -1,6 +1,9 @@
 //! What the agent loop records, so that a run can resume from the log alone.
+//!
+//! A message of the conversation is named by one `seq`: that of its `user:message`, `custom` or `tool:result`, or, for
+//! the model's, of its `model:end`. The model's message starts at `model:start`.
 
-use super::Attachment;
+use super::{Attachment, Custom};
 use crate::Json;
 
 choices! {
@@ -19,11 +22,29 @@ choices! {
     }
 
     enum ToolStatus { Completed, Failed, Cancelled, Unknown }
+
+    /// How much of a queue the loop takes at once.
+    enum QueueMode {
+        #[serde(alias = "one-at-a-time")]
+        OneAtATime,
+        All,
+    }
+
+    enum ToolExecution { Parallel, Sequential }
 }
 
 shapes! {
     struct InputQueued { mode: Mode, #[serde(default)] content: String }
-    optional { attachments: Vec<Attachment>, pathway: String }
+    optional {
+        attachments: Vec<Attachment>,
+        pathway: String,
+        /// The input of a pathway other than the default one.
+        input: Json,
+        /// A custom message, in place of `content`.
+        custom: Custom,
+        /// It joins an invocation (the entry's, or else the next) rather than starting its own.
+        joins: bool,
+    }
 
     struct InputWithdrawn { mode: Mode }
     optional {
@@ -34,12 +55,40 @@ shapes! {
     struct TurnStart { #[serde(default)] turn: u32 }
 
     struct TurnEnd { #[serde(default)] turn: u32 }
+    optional {
+        /// The `seq` of the turn's last `model:end`.
+        message: u64,
+        /// The `seq` of each `tool:result`, in the order asked.
+        results: Vec<u64>,
+    }
 
     struct ModelStart { attempt: u32 }
-    optional { provider: String, model: String }
-
-    struct ModelEnd { attempt: u32, stop_reason: String }
     optional {
+        provider: String,
+        model: String,
+        /// The call writes a summary, and is no message of the conversation.
+        compaction: bool,
+    }
+
+    /// A call that the model asked for. Its `tool:call` follows when it is taken up.
+    struct RequestedCall { call_id: String, tool: String, arguments: Json }
+    optional {
+        /// Why it must not run.
+        fault: String,
+    }
+
+    struct ModelEnd {
+        attempt: u32,
+        /// `stop`, `toolUse`, `length`, `refusal`, `aborted` or `error`.
+        stop_reason: String,
+    }
+    optional {
+        /// The `seq` of its `axon:agent:message`. An answer that only calls tools has none.
+        message: u64,
+        /// The `seq` of its `axon:agent:thinking`.
+        thinking: u64,
+        calls: Vec<RequestedCall>,
+        compaction: bool,
         /// The provider's opaque blocks, which go back only to the model that made them.
         blocks: Json,
         error: String,
@@ -53,7 +102,14 @@ shapes! {
     optional { details: Json }
 
     struct ToolResult { call_id: String, tool: String, content: String, status: ToolStatus }
-    optional { attachments: Vec<Attachment>, details: Json, terminate: bool }
+    optional {
+        attachments: Vec<Attachment>,
+        details: Json,
+        terminate: bool,
+        /// The `seq` of each result that becomes a message here, in the order asked: this one in a sequential batch,
+        /// and all of them on the last to finish in a parallel one.
+        messages: Vec<u64>,
+    }
 
     struct ContextCompacted {
         summary: String,
@@ -68,5 +124,17 @@ shapes! {
 
     /// Holds only what changed.
     struct ThreadSettings {}
-    optional { held: bool, system_prompt: String, model: String, thinking_level: String }
+    optional {
+        held: bool,
+        system_prompt: String,
+        /// The name of one of the agent's engines, or `default`.
+        engine: String,
+        model: String,
+        thinking_level: String,
+        /// The names of the tools that the model is offered.
+        tools: Vec<String>,
+        tool_execution: ToolExecution,
+        steering_mode: QueueMode,
+        follow_up_mode: QueueMode,
+    }
 }

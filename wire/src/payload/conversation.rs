@@ -1,6 +1,6 @@
 //! Threads, messages and invocations.
 
-use super::BillingTotal;
+use super::{BillingTotal, Mode};
 use crate::Json;
 
 choices! {
@@ -40,7 +40,13 @@ shapes! {
     }
 
     struct UserMessage { content: String }
-    optional { attachments: Vec<Attachment> }
+    optional {
+        attachments: Vec<Attachment>,
+        /// The `seq` of its `input:queued`.
+        input: u64,
+        /// How it joined an invocation that another message started.
+        mode: Mode,
+    }
 
     struct AgentMessage { content: String }
     optional {
@@ -53,7 +59,15 @@ shapes! {
     struct Text { content: String }
 
     struct PathwayStart { pathway: String, invocation_id: String }
-    optional { agent_version: String }
+    optional {
+        agent_version: String,
+        /// The `seq` of its `input:queued`. A `continue` has none.
+        input: u64,
+        /// The invocation that this one is nested in.
+        parent: String,
+        /// It has a conversation of its own, which starts empty and ends with it.
+        isolated: bool,
+    }
 
     struct PathwayComplete {
         pathway: String,
@@ -62,11 +76,25 @@ shapes! {
         /// `null` when no engine was called.
         billing: Option<BillingTotal>,
     }
+    optional {
+        /// The `seq` of each message that the invocation added to the conversation.
+        messages: Vec<u64>,
+        /// The `seq` of its last `axon:agent:message`.
+        answer: u64,
+        /// What the pathway's handler returned.
+        result: Json,
+    }
 
     struct PathwayAbort { pathway: String, invocation_id: String }
-    optional { reason: String }
+    optional {
+        reason: String,
+        /// As in `pathway:complete`. Absent if the invocation was withdrawn before it started.
+        messages: Vec<u64>,
+        billing: BillingTotal,
+    }
 
     struct PathwayError { pathway: String, invocation_id: String, error: String }
+    optional { messages: Vec<u64>, billing: BillingTotal }
 
     struct EngineRetry {
         engine: String,
@@ -82,6 +110,12 @@ shapes! {
     }
 
     struct Custom { name: String, #[serde(default)] data: Json }
+    optional {
+        /// It is a message of the conversation, which the model sees only if a hook converts it.
+        message: bool,
+        /// The `seq` of its `input:queued`.
+        input: u64,
+    }
 }
 
 impl<T: Into<String>> From<T> for Text {
