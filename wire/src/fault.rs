@@ -34,6 +34,8 @@ pub enum Code {
     NotOwner,
     /// A bug or damaged storage.
     Internal,
+    /// The token has spent its budget. Nothing was done.
+    OverBudget,
 }
 
 impl Code {
@@ -41,6 +43,7 @@ impl Code {
         match self {
             Self::BadRequest => 400,
             Self::Unauthorized => 401,
+            Self::OverBudget => 402,
             Self::Forbidden => 403,
             Self::NotFound => 404,
             Self::Conflict => 409,
