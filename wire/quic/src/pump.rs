@@ -102,7 +102,8 @@ impl<S: Session> Pump<S> {
             scratch: Scratch::default(),
             packets: Vec::new(),
         };
-        Ok((handle, driver.run()))
+        // The pump yields by the clock, so tokio need not also count what its sessions poll.
+        Ok((handle, tokio::task::unconstrained(driver.run())))
     }
 
     /// Opens a connection. If that fails, the session is told as it would be later.
