@@ -21,6 +21,12 @@ pub struct Usage {
 }
 
 impl Usage {
+    /// From counts in the manner of OpenAI, whose totals include the cached and the reasoning tokens.
+    pub(crate) fn from_totals(input: u64, cached: u64, cache_write: u64, output: u64, reasoning: u64) -> Self {
+        let input = input.saturating_sub(cached).saturating_sub(cache_write);
+        Self { input, cached, cache_write, output: output.saturating_sub(reasoning), reasoning, estimated: false }
+    }
+
     /// All input: the size of the context that was sent.
     pub fn total_in(&self) -> u64 {
         self.input.saturating_add(self.cached).saturating_add(self.cache_write)

@@ -14,13 +14,18 @@
 //! ```
 
 mod billing;
+mod catalog;
 mod config;
 mod demo;
 mod engine;
 mod error;
 mod estimate;
 mod event;
+mod http;
 mod message;
+mod protocol;
+mod provider;
+pub mod proxy;
 mod request;
 mod retry;
 pub mod scripted;
@@ -33,6 +38,7 @@ pub use error::{EngineError, ErrorKind};
 pub use estimate::{estimate_message, estimate_request, estimate_text};
 pub use event::{Answer, Event, Finish, StopReason};
 pub use message::{Assistant, Media, Message, Opaque, Part, Source, ToolCall, ToolResult};
+pub use proxy::Proxy;
 pub use request::{Request, Secret, ThinkingBudgets, ThinkingLevel, ToolSpec};
 pub use retry::RetryPolicy;
 pub use scripted::Scripted;

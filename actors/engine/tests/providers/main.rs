@@ -1,0 +1,8 @@
+//! The adapters against a loopback server.
+
+mod answers;
+mod chat;
+mod failures;
+mod proxy;
+mod requests;
+mod rig;
