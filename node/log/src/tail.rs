@@ -291,3 +291,69 @@ impl Drop for Watch {
         self.tail.state.lock().waiting.remove(&self.id);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::task::Wake;
+
+    use fascicle_wire::{Code, NewEntry, Payload};
+
+    use super::*;
+
+    fn batch(count: usize) -> Batch {
+        Batch::encode(&vec![NewEntry::new(Payload::MessageDelta("twenty bytes of text".into())); count], 0).unwrap()
+    }
+
+    fn read(watch: &Watch, cursor: u64) -> (Vec<u64>, Position) {
+        let mut seqs = Vec::new();
+        let position = watch.read(cursor, Waker::noop(), |segment| {
+            seqs.extend(segment.run.iter().map(|(seq, _)| seq));
+            true
+        });
+        (seqs, position)
+    }
+
+    #[test]
+    fn a_reader_gets_what_was_published_and_is_behind_before_that() {
+        let watch = Tails::new(1 << 20).watch("t");
+        watch.tail().advance(4, false);
+        watch.tail().publish(5, &batch(2));
+        watch.tail().publish(5, &batch(2));
+        assert_eq!(read(&watch, 4), (vec![5, 6], Position::Live));
+        assert_eq!(read(&watch, 3), (vec![], Position::Behind));
+        watch.tail().publish(9, &batch(1));
+        assert_eq!(read(&watch, 6), (vec![], Position::Behind));
+        watch.tail().advance(9, true);
+        assert_eq!(read(&watch, 8), (vec![9], Position::Ended));
+    }
+
+    #[test]
+    fn tails_share_their_budget() {
+        let tails = Tails::new(40_000);
+        let watches: Vec<_> = (0..4).map(|thread| tails.watch(&thread.to_string())).collect();
+        (0..100).for_each(|index| watches[0].tail().publish(1 + index * 10, &batch(10)));
+        let kept = 1000 - (0..1000).find(|&cursor| read(&watches[0], cursor).1 == Position::Live).unwrap();
+        assert!((1..=2 * 10_000 / 38).contains(&kept), "{kept} entries are kept");
+        drop(watches);
+        assert_eq!((tails.watched_threads(), tails.all().len()), (0, 0));
+    }
+
+    #[test]
+    fn a_waiting_reader_is_woken_once_by_entries_or_by_a_failure() {
+        struct Count(AtomicUsize);
+        impl Wake for Count {
+            fn wake(self: Arc<Self>) {
+                self.0.fetch_add(1, Relaxed);
+            }
+        }
+        let (watch, count) = (Tails::new(1 << 20).watch("t"), Arc::new(Count(AtomicUsize::new(0))));
+        let wait = |cursor| watch.read(cursor, &count.clone().into(), |_| true);
+        assert_eq!(wait(0), Position::Live);
+        watch.tail().publish(1, &batch(1));
+        watch.tail().publish(2, &batch(1));
+        assert_eq!((count.0.load(Relaxed), wait(2)), (1, Position::Live));
+        let gone = Fault::new(Code::Gone, "deleted");
+        watch.tail().fail(gone.clone());
+        assert_eq!((count.0.load(Relaxed), wait(2)), (2, Position::Failed(gone)));
+    }
+}
