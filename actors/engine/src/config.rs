@@ -17,6 +17,7 @@ use crate::{Demo, Engine, Price, Secret};
 const MAX_STALL_S: f64 = 86_400.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
 pub enum Provider {
     /// OpenAI's chat completions, and the servers that copy them.
     #[serde(rename = "openai")]
@@ -27,6 +28,23 @@ pub enum Provider {
     OpenAiResponses,
     #[serde(rename = "demo")]
     Demo,
+}
+
+impl TryFrom<String> for Provider {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        match name.trim().to_ascii_lowercase().replace('_', "-").as_str() {
+            "openai" => Ok(Self::OpenAi),
+            "anthropic" => Ok(Self::Anthropic),
+            "openai-responses" => Ok(Self::OpenAiResponses),
+            "demo" => Ok(Self::Demo),
+            _ => Err(format!(
+                "unknown provider {name:?}: expected `openai`, `anthropic`, `openai-responses` or `demo`; \
+                 for a compatible server such as Ollama, use `openai` with a base_url"
+            )),
+        }
+    }
 }
 
 impl Provider {
@@ -183,6 +201,23 @@ mod tests {
 
     fn config(provider: &str, rest: &str) -> EngineConfig {
         toml::from_str(&format!("provider = '{provider}'\nmodel = 'm'\n{rest}")).unwrap()
+    }
+
+    #[test]
+    fn a_provider_is_named_in_any_case() {
+        assert_eq!(config("OpenAI", "").provider, Provider::OpenAi);
+        assert_eq!(config("openai_responses", "").provider, Provider::OpenAiResponses);
+        assert!(Provider::try_from("ollama".to_owned()).unwrap_err().contains("base_url"));
+    }
+
+    #[test]
+    fn every_example_in_the_manual_is_valid() {
+        let examples: Vec<_> = include_str!("../../../docs/engines.md").split("```toml\n").skip(1).collect();
+        assert!(!examples.is_empty());
+        for example in examples {
+            let tables: BTreeMap<String, EngineConfig> = toml::from_str(example.split("```").next().unwrap()).unwrap();
+            tables["engine"].validate().unwrap();
+        }
     }
 
     #[test]

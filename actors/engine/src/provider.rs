@@ -40,11 +40,16 @@ impl Inner {
         request.api_key.iter().chain(&self.key).find(|key| !key.expose().is_empty()).cloned()
     }
 
+    fn missing_key(&self) -> Option<EngineError> {
+        let name = self.config.key_env()?;
+        let message = format!("{name} is not set: put it in the agent's .env or in the node's environment");
+        Some(EngineError::new(ErrorKind::Auth, message))
+    }
+
     async fn open(&self, request: Request, key: Option<&Secret>) -> Result<Opened, EngineError> {
         // A local server usually wants no key, so it is left to say so itself.
-        if let (None, Some(name), false) = (key, self.config.key_env(), self.endpoint.is_loopback()) {
-            let message = format!("{name} is not set: put it in the agent's .env or in the node's environment");
-            return Err(EngineError::new(ErrorKind::Auth, message));
+        if key.is_none() && !self.endpoint.is_loopback() {
+            self.missing_key().map_or(Ok(()), Err)?;
         }
         let model = request.model.as_deref().unwrap_or(&self.config.model).to_owned();
         let max_tokens = request.max_tokens.or(self.config.max_tokens);
@@ -56,6 +61,9 @@ impl Inner {
             Err(error) if refuses_opaque_blocks(&error) && call.has_opaque_blocks() => {
                 call.maker = None;
                 self.post(&call, key).await?
+            }
+            Err(error) if error.kind == ErrorKind::Auth && key.is_none() => {
+                return Err(self.missing_key().unwrap_or(error));
             }
             other => other?,
         };

@@ -155,6 +155,14 @@ async fn a_key_that_the_provider_echoes_is_masked() {
 }
 
 #[tokio::test]
+async fn a_missing_key_is_named() {
+    let server = Server::start([Reply::status(401, "no")]).await;
+    let config = EngineConfig { api_key_env: Some("MY_KEY".into()), ..server.config(Provider::OpenAi) };
+    let error = run(&*build(&config, Some("".into())).unwrap(), hello()).await.1.unwrap();
+    assert!(error.kind == ErrorKind::Auth && error.message.starts_with("MY_KEY is not set"), "{error:?}");
+}
+
+#[tokio::test]
 async fn a_redirect_is_not_followed() {
     let elsewhere = Server::start([Reply::default()]).await;
     let reply = Reply { headers: format!("Location: {}\r\n", elsewhere.url), ..Reply::status(307, "") };

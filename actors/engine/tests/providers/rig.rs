@@ -1,4 +1,4 @@
-//! A provider on loopback. Each piece of a reply is one HTTP chunk, so the client meets exactly the splits that a test asks for.
+//! A provider on loopback. Each piece of a reply is one HTTP chunk, so the client meets exactly those splits.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -162,3 +162,36 @@ fn assistant<'a>(call: &Call<'a>, said: &'a Assistant) -> WireMessage<'a> {
     let opaque = blocks.first().and_then(Value::as_object);
     WireMessage::Assistant { content: &said.text, tool_calls: tool_calls.collect(), opaque }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{EngineConfig, Provider, Request, ToolCall};
+
+    const LONG_ID: &str = "toolu_0123456789012345678901234567890123456789";
+
+    fn encoded_for(host: &str) -> Value {
+        let said = Assistant { calls: vec![ToolCall::new(LONG_ID, "f", "{}")], ..Assistant::default() };
+        let mut request = Request::new([Message::Assistant(said)]);
+        (request.thinking, request.session_id) = (ThinkingLevel::High, Some("thread-1".into()));
+        let config = EngineConfig::new(Provider::OpenAi, "m");
+        let mut body = Body::new(&config);
+        encode(&Call { request: &request, model: "m", max_tokens: Some(9), host, maker: None }, &mut body);
+        serde_json::from_slice(&body.finish()).unwrap()
+    }
+
+    #[test]
+    fn each_known_host_gets_its_own_dialect() {
+        let call = |body: &Value| body["messages"][0]["tool_calls"][0].clone();
+        let openai = encoded_for("api.openai.com");
+        assert_eq!((&openai["max_completion_tokens"], &openai["prompt_cache_key"]), (&json!(9), &json!("thread-1")));
+        assert!(call(&openai)["id"].as_str().unwrap().len() <= 40);
+
+        let router = encoded_for("openrouter.ai");
+        assert_eq!((&router["reasoning"], &router["prompt_cache_key"]), (&json!({"effort": "high"}), &Value::Null));
+        assert_eq!((&call(&router)["id"], &call(&router)["extra_content"]), (&json!(LONG_ID), &Value::Null));
+
+        let gemini = encoded_for("generativelanguage.googleapis.com");
+        assert!(call(&gemini)["extra_content"]["google"]["thought_signature"].is_string());
+    }
+}
