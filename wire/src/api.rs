@@ -81,6 +81,8 @@ pub struct SendMessage {
     pub input: Option<Json>,
     /// A custom message, in place of `content`.
     pub custom: Option<Custom>,
+    /// What its invocation may spend, within the agent's own limit.
+    pub max_cost_usd: Option<f64>,
 }
 
 impl<T: Into<String>> From<T> for SendMessage {

@@ -74,6 +74,11 @@ impl<'a> Record<'a> {
     }
 
     #[inline]
+    pub fn has_billing(&self) -> bool {
+        self.body[0] & HAS_BILLING != 0
+    }
+
+    #[inline]
     pub fn ms(&self) -> u64 {
         let mut ms = [0; 8];
         ms[..MS_BYTES].copy_from_slice(&self.body[1..=MS_BYTES]);

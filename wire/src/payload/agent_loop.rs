@@ -44,6 +44,8 @@ shapes! {
         custom: Custom,
         /// It joins an invocation (the entry's, or else the next) rather than starting its own.
         joins: bool,
+        /// What its invocation may spend, within the agent's own limit.
+        max_cost_usd: f64,
     }
 
     struct InputWithdrawn { mode: Mode }

@@ -1,0 +1,107 @@
+//! What can be asked of a thread. All of it has a JSON form, so that any node can forward it to the owner.
+
+use fascicle_wire::api::{Accepted, SendMessage};
+use fascicle_wire::payload::{BillingTotal, Mode, ThreadSettings};
+use serde::{Deserialize, Serialize};
+
+use crate::ContextMessage;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Control {
+    /// Answers [`Outcome::Accepted`].
+    Send(SendMessage),
+    /// Adds a `steer` or `followUp` message to its queue and starts nothing. The running invocation takes it, or else
+    /// the next.
+    Enqueue(SendMessage),
+    /// Answers once the invocation's ending has committed.
+    Cancel(Cancel),
+    /// The thread queues its input and starts nothing. A running invocation goes on.
+    Hold,
+    Release,
+    /// Cancels all work and writes `thread:end`.
+    Close,
+    /// The thread's client has gone. That closes an ephemeral thread, and no other.
+    Disconnect,
+    Delete,
+    /// Starts an invocation on the conversation as it stands. Answers [`Outcome::Accepted`].
+    Continue,
+    /// Empties the model's context and the steering and follow-up queues. The log keeps everything.
+    Reset,
+    ClearQueues(ClearQueues),
+    /// Changes the settings that are present.
+    Settings(ThreadSettings),
+    /// Adds messages to the conversation without calling a model.
+    Import(Vec<ContextMessage>),
+    /// Answers [`Outcome::State`].
+    State,
+    /// Answers once nothing runs and nothing is about to.
+    WaitIdle,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Cancel {
+    /// A running or queued invocation. By default, the one that is running.
+    pub invocation_id: Option<String>,
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct ClearQueues {
+    /// `steer`, `followUp`, or `queue` for the invocations that have not started. By default, all three.
+    pub mode: Option<Mode>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Outcome {
+    State(Box<ThreadState>),
+    Accepted(Accepted),
+    /// Everything up to `seq` has committed.
+    Done {
+        seq: u64,
+    },
+}
+
+impl Outcome {
+    pub fn seq(&self) -> u64 {
+        match self {
+            Self::State(state) => state.seq,
+            Self::Accepted(Accepted { seq, .. }) | Self::Done { seq } => *seq,
+        }
+    }
+}
+
+/// A thread as it stands at `seq`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ThreadState {
+    pub seq: u64,
+    pub closed: bool,
+    /// The agent's settings, with the thread's own on top.
+    pub settings: ThreadSettings,
+    /// The running invocation.
+    pub invocation_id: Option<String>,
+    /// The text so far of the answer that is streaming.
+    pub streaming_message: Option<String>,
+    /// The ids of the calls that have no result yet.
+    pub pending_tool_calls: Vec<String>,
+    pub queued: Vec<QueuedInput>,
+    /// Why the last invocation failed, until the next starts.
+    pub error_message: Option<String>,
+    /// How many messages the model's context holds, and about how many tokens.
+    pub context_messages: usize,
+    pub context_tokens: u64,
+    pub billing: BillingTotal,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct QueuedInput {
+    /// The `seq` of its `input:queued`.
+    pub seq: u64,
+    pub mode: Mode,
+    pub invocation_id: Option<String>,
+}

@@ -1,0 +1,41 @@
+//! Parts that live with a thread, beyond any one invocation.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use fascicle_wire::Fault;
+use ractor::SupervisionEvent;
+
+use crate::{Definition, Halt, Invocation, Thread};
+
+/// Makes an [`Extension`] each time that a thread with an agent wakes.
+pub type Attach = Arc<dyn Fn(&Thread) -> Arc<dyn Extension> + Send + Sync>;
+
+/// One thread's part of a feature. It is dropped when the thread stops, for whatever reason.
+///
+/// Its actors link to [`Thread::supervisor`]. It holds [`Thread::keep_busy`] while it has work that a new owner must
+/// hear of.
+#[async_trait]
+#[allow(unused_variables)]
+pub trait Extension: Any + Send + Sync {
+    /// The thread stopped while it was busy. This runs before any invocation resumes or ends.
+    async fn recover(&self) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Adds tools, hooks, pathways and budgets for an invocation that starts or resumes. A nested invocation inherits
+    /// its parent's.
+    async fn equip(&self, invocation: &Invocation, agent: &mut Definition) -> Result<(), Halt> {
+        Ok(())
+    }
+
+    /// The last chance to write entries in `invocation`. It is skipped if the invocation panicked.
+    async fn before_ending(&self, invocation: &Invocation) {}
+
+    /// The last chance to write entries: the thread is being closed, or `deleted`.
+    async fn close(&self, deleted: bool) {}
+
+    /// A child of the thread's actor, other than a pathway, has started, stopped or failed.
+    fn supervise(&self, event: &SupervisionEvent) {}
+}
