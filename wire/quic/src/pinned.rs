@@ -27,13 +27,13 @@ pub fn fingerprint_in_token(token: &str) -> Option<Fingerprint> {
     u128::from_str_radix(hex, 16).ok().map(u128::to_be_bytes)
 }
 
-/// ring, with the cheapest cipher and key exchange first. Encryption is a large part of fan-out, and P-384 would cost a
+/// ring, with the cheapest cipher first and without P-384. Encryption is a large part of fan-out, and P-384 would cost a
 /// millisecond for each of the thousands of clients that return after a restart.
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but needs nothing beyond a C compiler to build")]
 pub fn provider() -> Arc<CryptoProvider> {
     let mut provider = rustls::crypto::ring::default_provider();
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
-    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    provider.kx_groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
     Arc::new(provider)
 }
 
