@@ -60,6 +60,8 @@ const WORKERS: &[c_long] = &[
     SYS_close,
     SYS_exit,
     SYS_exit_group,
+    SYS_faccessat,
+    SYS_faccessat2,
     SYS_fcntl,
     SYS_fstat,
     SYS_futex,

@@ -149,7 +149,6 @@ fn url(input: String, base: Option<String>, part: Option<String>, value: Option<
     let value = value.unwrap_or_default();
     // As in a browser, a setter ignores a value that does not fit.
     let _ = match part.as_deref() {
-        Some("href") => Ok(url = Url::parse(&value).ok()?),
         Some("protocol") => quirks::set_protocol(&mut url, &value),
         Some("username") => quirks::set_username(&mut url, &value),
         Some("password") => quirks::set_password(&mut url, &value),
@@ -158,6 +157,7 @@ fn url(input: String, base: Option<String>, part: Option<String>, value: Option<
         Some("port") => quirks::set_port(&mut url, &value),
         Some(part) => {
             match part {
+                "href" => url = Url::parse(&value).ok()?,
                 "pathname" => quirks::set_pathname(&mut url, &value),
                 "search" => quirks::set_search(&mut url, &value),
                 "hash" => quirks::set_hash(&mut url, &value),
