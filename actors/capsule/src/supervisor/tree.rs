@@ -1,13 +1,26 @@
 //! The processes below a process, as `/proc` shows them. Process groups would miss a child that calls `setsid`.
 
-use std::{collections::HashSet, fs};
+use std::{
+    collections::HashSet,
+    fs,
+    path::PathBuf,
+    thread,
+    time::{Duration, Instant},
+};
 
 use rustix::process::{Pid, Signal, kill_process};
 
+const KERNEL_PATIENCE: Duration = Duration::from_millis(50);
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
+
+fn tasks(pid: Pid) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten().map(|task| task.path())
+}
+
 pub fn children(parent: Pid) -> Vec<Pid> {
     let mut found = Vec::new();
-    for task in fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten() {
-        let listing = fs::read_to_string(task.path().join("children")).unwrap_or_default();
+    for task in tasks(parent) {
+        let listing = fs::read_to_string(task.join("children")).unwrap_or_default();
         found.extend(listing.split_ascii_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)));
     }
     found
@@ -26,18 +39,26 @@ pub fn walk(mut roots: Vec<Pid>, mut visit: impl FnMut(Pid)) -> Vec<Pid> {
 
 /// Stops `roots` and all their descendants, and returns them.
 pub fn freeze(roots: impl Fn() -> Vec<Pid>) -> Vec<Pid> {
-    let mut stopped = HashSet::new();
-    // A process can fork or be orphaned during a pass, so only a pass that finds nobody new is complete.
+    let (mut seen, started) = (HashSet::new(), Instant::now());
+    // A fork that has begun completes despite the signal, so a pass is complete only if each process had already
+    // stopped when its children were listed. One that waits in the kernel (D), as in `vfork`, may never stop.
     loop {
-        let before = stopped.len();
+        let resting = if started.elapsed() < KERNEL_PATIENCE { "TtZX" } else { "TtZXD" };
+        let mut is_complete = true;
         let found = walk(roots(), |pid| {
-            stopped.insert(pid);
+            let has_stopped = started.elapsed() > STOP_PATIENCE || states(pid).all(|state| resting.contains(state));
+            is_complete &= !seen.insert(pid) && has_stopped;
             signal(&[pid], Signal::STOP);
         });
-        if stopped.len() == before {
+        if is_complete {
             return found;
         }
+        thread::sleep(Duration::from_micros(200));
     }
+}
+
+fn states(pid: Pid) -> impl Iterator<Item = char> {
+    tasks(pid).filter_map(|task| fs::read_to_string(task.join("stat")).ok()?.rsplit(") ").next()?.chars().next())
 }
 
 pub fn kill(root: Pid) {
