@@ -14,6 +14,7 @@ pub mod json;
 pub mod payload;
 mod projection;
 mod record;
+pub mod view;
 mod vocabulary;
 
 pub use batch::{Batch, BatchBuilder, Records, Run};

@@ -94,6 +94,8 @@ shapes! {
         /// The provider's opaque blocks, which go back only to the model that made them.
         blocks: Json,
         error: String,
+        /// No connection to the provider could be made.
+        unreachable: bool,
     }
 
     struct ModelRaw { event: Json }
@@ -101,7 +103,11 @@ shapes! {
     struct ToolCall { call_id: String, tool: String, arguments: Json }
 
     struct ToolUpdate { call_id: String, tool: String, content: String }
-    optional { details: Json }
+    optional {
+        details: Json,
+        /// The `seq` of its `tool:call`.
+        call: u64,
+    }
 
     struct ToolResult { call_id: String, tool: String, content: String, status: ToolStatus }
     optional {
