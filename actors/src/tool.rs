@@ -181,8 +181,9 @@ impl ToolContext {
     /// Reports progress, waiting while the log is behind. Progress after the call's result is dropped.
     pub async fn update(&self, content: impl Into<String>, details: Option<Json>) {
         let content = clip(content.into(), self.invocation.agent().limits.tool_result_bytes);
-        let update = ToolUpdate { call_id: self.call_id.clone(), tool: self.tool.clone(), content, details };
         let (answer, index) = self.place;
+        let call = self.invocation.step(|steps| steps.open().turn.calls.get(index)?.started).ok().flatten();
+        let update = ToolUpdate { call_id: self.call_id.clone(), tool: self.tool.clone(), content, details, call };
         let change = Payload::ToolUpdate(update).into();
         let written = self.invocation.write_if(change, |open| open.turn.is_running(answer, index)).await;
         if let Err(fault) = written {

@@ -6,6 +6,8 @@
 pub mod api;
 pub mod archive;
 mod batch;
+#[cfg(test)]
+mod declarations;
 mod entry;
 mod fault;
 pub mod frame;

@@ -1,4 +1,4 @@
-//! Every entry type, once: its stored tag, its JSON name and its payload.
+//! Every entry type, once: its stored tag, its JSON name, its payload and what it records.
 
 use rkyv::Archived;
 use serde::de::Error as _;
@@ -8,16 +8,16 @@ use crate::payload::*;
 use crate::{Fault, archive};
 
 macro_rules! vocabulary {
-    ($($tag:literal $name:literal $variant:ident($payload:ty))*) => {
+    ($($tag:literal $name:literal $variant:ident($payload:ty): $doc:literal)*) => {
         /// An entry's `type`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         #[repr(u8)]
-        pub enum Kind { $(#[doc = concat!("`", $name, "`")] $variant = $tag,)* }
+        pub enum Kind { $(#[doc = concat!("`", $name, "`: ", $doc)] $variant = $tag,)* }
 
         /// An entry's type with its payload. Its JSON form is that of the payload alone.
         #[derive(Clone, Debug, PartialEq, Serialize)]
         #[serde(untagged)]
-        pub enum Payload { $(#[doc = concat!("`", $name, "`")] $variant($payload),)* }
+        pub enum Payload { $(#[doc = concat!("`", $name, "`: ", $doc)] $variant($payload),)* }
 
         /// A payload, checked and read in place.
         #[derive(Clone, Copy, Debug)]
@@ -35,6 +35,12 @@ macro_rules! vocabulary {
                     $($name => Ok(Self::$variant),)*
                     _ => Err(Fault::bad_request(format_args!("unknown entry type {name:?}; use \"custom\" for your own"))),
                 }
+            }
+
+            /// What it records, and the name of its payload.
+            #[cfg(test)]
+            pub(crate) fn declare(self, types: &mut crate::declarations::Types) -> (&'static str, String) {
+                match self { $(Self::$variant => ($doc, <$payload as crate::declarations::Declare>::declare(types)),)* }
             }
 
             #[inline]
@@ -72,55 +78,55 @@ macro_rules! vocabulary {
 
 // A tag is stored, so it is never reused or changed. Tags stay below 128: the top bit marks billing.
 vocabulary! {
-    1 "thread:start" ThreadStart(ThreadStart)
-    2 "thread:end" ThreadEnd(ThreadEnd)
-    3 "user:message" UserMessage(UserMessage)
-    4 "axon:agent:message" AgentMessage(AgentMessage)
-    5 "axon:agent:message:delta" MessageDelta(Text)
-    6 "axon:agent:thinking" Thinking(Text)
-    7 "axon:agent:thinking:delta" ThinkingDelta(Text)
-    8 "pathway:start" PathwayStart(PathwayStart)
-    9 "pathway:complete" PathwayComplete(PathwayComplete)
-    10 "pathway:abort" PathwayAbort(PathwayAbort)
-    11 "pathway:error" PathwayError(PathwayError)
-    12 "engine:retry" EngineRetry(EngineRetry)
-    13 "capsule:stdin" CapsuleStdin(CapsuleStdin)
-    14 "capsule:stdout" CapsuleStdout(CapsuleOutput)
-    15 "capsule:stderr" CapsuleStderr(CapsuleOutput)
-    16 "capsule:calls" CapsuleCalls(CapsuleCalls)
-    17 "capsule:escalating" CapsuleEscalating(CapsuleEscalating)
-    18 "capsule:denied" CapsuleDenied(CapsuleDenied)
-    19 "capsule:manifest" CapsuleManifest(CapsuleManifest)
-    20 "capsule:module:installed" ModuleInstalled(CapsuleModule)
-    21 "capsule:module:removed" ModuleRemoved(CapsuleModule)
-    22 "capsule:proc:spawned" ProcSpawned(ProcSpawned)
-    23 "capsule:proc:stdout" ProcStdout(ProcOutput)
-    24 "capsule:proc:stderr" ProcStderr(ProcOutput)
-    25 "capsule:proc:exit" ProcExit(ProcExit)
-    26 "capsule:proc:denied" ProcDenied(ProcDenied)
-    27 "subagent:start" SubagentStart(SubagentStart)
-    28 "subagent:entry" SubagentEntry(SubagentEntry)
-    29 "subagent:complete" SubagentComplete(SubagentComplete)
-    30 "subagent:error" SubagentError(SubagentError)
-    31 "axon:agent:error" AgentError(AgentError)
-    32 "input:queued" InputQueued(InputQueued)
-    33 "input:withdrawn" InputWithdrawn(InputWithdrawn)
-    34 "turn:start" TurnStart(TurnStart)
-    35 "turn:end" TurnEnd(TurnEnd)
-    36 "model:start" ModelStart(ModelStart)
-    37 "model:end" ModelEnd(ModelEnd)
-    38 "model:raw" ModelRaw(ModelRaw)
-    39 "tool:call" ToolCall(ToolCall)
-    40 "tool:update" ToolUpdate(ToolUpdate)
-    41 "tool:result" ToolResult(ToolResult)
-    42 "capsule:escalation:resolved" EscalationResolved(EscalationResolved)
-    43 "context:compacted" ContextCompacted(ContextCompacted)
-    44 "context:reset" ContextReset(ContextReset)
-    45 "thread:settings" ThreadSettings(ThreadSettings)
-    46 "workspace:moved" WorkspaceMoved(WorkspaceMoved)
-    47 "council:entry" CouncilEntry(CouncilEntry)
-    48 "council:ping" CouncilPing(CouncilPing)
-    49 "custom" Custom(Custom)
+    1 "thread:start" ThreadStart(ThreadStart): "The first entry of a thread."
+    2 "thread:end" ThreadEnd(ThreadEnd): "The last entry of a closed thread."
+    3 "user:message" UserMessage(UserMessage): "A message enters the conversation."
+    4 "axon:agent:message" AgentMessage(AgentMessage): "The whole text of an answer."
+    5 "axon:agent:message:delta" MessageDelta(Text): "A piece of an answer."
+    6 "axon:agent:thinking" Thinking(Text): "The whole of a model's reasoning."
+    7 "axon:agent:thinking:delta" ThinkingDelta(Text): "A piece of reasoning."
+    8 "pathway:start" PathwayStart(PathwayStart): "An invocation starts."
+    9 "pathway:complete" PathwayComplete(PathwayComplete): "An invocation ends well."
+    10 "pathway:abort" PathwayAbort(PathwayAbort): "An invocation is cancelled."
+    11 "pathway:error" PathwayError(PathwayError): "An invocation fails."
+    12 "engine:retry" EngineRetry(EngineRetry): "A model call is about to be tried again."
+    13 "capsule:stdin" CapsuleStdin(CapsuleStdin): "A command starts."
+    14 "capsule:stdout" CapsuleStdout(CapsuleOutput): "A command's output."
+    15 "capsule:stderr" CapsuleStderr(CapsuleOutput): "A command's error output."
+    16 "capsule:calls" CapsuleCalls(CapsuleCalls): "The calls that a command made to modules."
+    17 "capsule:escalating" CapsuleEscalating(CapsuleEscalating): "A call waits for a person's approval."
+    18 "capsule:denied" CapsuleDenied(CapsuleDenied): "Policy refused a call."
+    19 "capsule:manifest" CapsuleManifest(CapsuleManifest): "What a module exports."
+    20 "capsule:module:installed" ModuleInstalled(CapsuleModule): "A module is added."
+    21 "capsule:module:removed" ModuleRemoved(CapsuleModule): "A module is removed."
+    22 "capsule:proc:spawned" ProcSpawned(ProcSpawned): "A subprocess starts."
+    23 "capsule:proc:stdout" ProcStdout(ProcOutput): "A subprocess's output."
+    24 "capsule:proc:stderr" ProcStderr(ProcOutput): "A subprocess's error output."
+    25 "capsule:proc:exit" ProcExit(ProcExit): "A subprocess ends."
+    26 "capsule:proc:denied" ProcDenied(ProcDenied): "Policy refused a command line."
+    27 "subagent:start" SubagentStart(SubagentStart): "A subagent starts."
+    28 "subagent:entry" SubagentEntry(SubagentEntry): "An entry of a subagent's thread."
+    29 "subagent:complete" SubagentComplete(SubagentComplete): "A subagent has answered."
+    30 "subagent:error" SubagentError(SubagentError): "A subagent has failed."
+    31 "axon:agent:error" AgentError(AgentError): "A runtime error."
+    32 "input:queued" InputQueued(InputQueued): "A message is accepted."
+    33 "input:withdrawn" InputWithdrawn(InputWithdrawn): "A queued message is taken back."
+    34 "turn:start" TurnStart(TurnStart): "A model call and its tools start."
+    35 "turn:end" TurnEnd(TurnEnd): "A turn ends."
+    36 "model:start" ModelStart(ModelStart): "An attempt at a model call starts."
+    37 "model:end" ModelEnd(ModelEnd): "An attempt ends."
+    38 "model:raw" ModelRaw(ModelRaw): "An event as the provider sent it, if the agent asks for those."
+    39 "tool:call" ToolCall(ToolCall): "A tool call is taken up."
+    40 "tool:update" ToolUpdate(ToolUpdate): "A tool's progress."
+    41 "tool:result" ToolResult(ToolResult): "The one result of a tool call."
+    42 "capsule:escalation:resolved" EscalationResolved(EscalationResolved): "An escalation is settled."
+    43 "context:compacted" ContextCompacted(ContextCompacted): "A summary replaces the earlier conversation."
+    44 "context:reset" ContextReset(ContextReset): "The model's context is emptied."
+    45 "thread:settings" ThreadSettings(ThreadSettings): "Settings change. It holds only those that did."
+    46 "workspace:moved" WorkspaceMoved(WorkspaceMoved): "The workspace is on another node."
+    47 "council:entry" CouncilEntry(CouncilEntry): "A publication, in a Council group's log."
+    48 "council:ping" CouncilPing(CouncilPing): "A ping, in a member's log."
+    49 "custom" Custom(Custom): "Your own data."
 }
 
 impl Kind {

@@ -91,6 +91,7 @@ impl Loop<'_> {
                     stop_reason,
                     error: Some(error.message.clone()),
                     is_retried,
+                    is_unreachable: error.kind == ErrorKind::Connection,
                     billing,
                     ..AttemptEnd::default()
                 };

@@ -90,7 +90,8 @@ pub(crate) struct Attempt {
 
 pub(crate) struct Call {
     pub asked: RequestedCall,
-    pub started: bool,
+    /// The `seq` of its `tool:call`.
+    pub started: Option<u64>,
     /// It started under an earlier actor, and so may or may not have had its effect.
     pub lost: bool,
     pub result: Option<Finished>,
@@ -291,7 +292,7 @@ impl Open {
                 turn.calls
                     .iter_mut()
                     .filter(|call| call.asked.call_id == started.call_id)
-                    .for_each(|call| call.started = true);
+                    .for_each(|call| call.started = Some(seq));
             }
             Payload::ToolResult(result) => {
                 self.interrupted |= result.status == ToolStatus::Cancelled;
@@ -335,7 +336,7 @@ impl Turn {
             calls: asked.iter().map(call).collect(),
             opaque: end.blocks.and_then(|blocks| blocks.decode().ok()),
         });
-        self.calls = asked.into_iter().map(|asked| Call { asked, started: false, lost: false, result: None }).collect();
+        self.calls = asked.into_iter().map(|asked| Call { asked, started: None, lost: false, result: None }).collect();
         self.announced = 0;
         self.asking = is_kept.then_some(message);
         self.asking.take_if(|_| self.calls.is_empty())

@@ -31,6 +31,7 @@ pub(crate) struct AttemptEnd {
     pub error: Option<String>,
     /// Another attempt follows, so this one's text is discarded rather than kept as an interrupted message.
     pub is_retried: bool,
+    pub is_unreachable: bool,
     pub calls: Vec<RequestedCall>,
     pub blocks: Option<Json>,
     pub billing: Option<Billing>,
@@ -168,7 +169,7 @@ impl Steps<'_> {
     /// Writes the attempt's final entries. It gives the ids of the deltas that get none, for a retry to discard.
     pub fn end_attempt(&mut self, end: AttemptEnd) -> Vec<String> {
         let Some(attempt) = &self.open().turn.attempt else { return Vec::new() };
-        let AttemptEnd { stop_reason, error, is_retried, calls, blocks, billing } = end;
+        let AttemptEnd { stop_reason, error, is_retried, is_unreachable, calls, blocks, billing } = end;
         let mut billing = billing.map(Box::new);
         let [text_id, thinking_id] = self.delta_ids();
         let (text, thinking) = (attempt.text.clone(), attempt.thinking.clone());
@@ -179,6 +180,7 @@ impl Steps<'_> {
             calls: Some(calls).filter(|calls| !calls.is_empty()),
             blocks,
             error,
+            unreachable: is_unreachable.then_some(true),
             ..ModelEnd::default()
         };
         let is_whole = ![ABORTED, FAILED].contains(&stop_reason);
@@ -224,7 +226,7 @@ impl Steps<'_> {
     /// Records the intent to run a call. A call that is run again after a crash has its `tool:call` already.
     pub fn start_call(&mut self, index: usize) {
         let call = &self.open().turn.calls[index];
-        if !call.started {
+        if call.started.is_none() {
             let RequestedCall { call_id, tool, arguments, .. } = call.asked.clone();
             self.log(Payload::ToolCall(ToolCall { call_id, tool, arguments }));
         }
@@ -273,7 +275,7 @@ impl Steps<'_> {
                 call if call.result.is_some() => {}
                 call if call.lost => self.finish_lost_call(index, false),
                 call => {
-                    let text = if call.started {
+                    let text = if call.started.is_some() {
                         "The call was cancelled while it ran."
                     } else {
                         "The call was cancelled before it started."

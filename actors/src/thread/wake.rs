@@ -96,7 +96,7 @@ pub(super) async fn load(journal: &dyn Journal, id: &str) -> Result<Stored, Faul
         .await?;
     }
     for open in &mut state.open {
-        open.turn.calls.iter_mut().for_each(|call| call.lost = call.started);
+        open.turn.calls.iter_mut().for_each(|call| call.lost = call.started.is_some());
         let Some(attempt) = &mut open.turn.attempt else { continue };
         // The only deltas that are ever read back: they are billed, discarded, or kept as a cancelled answer.
         replay(journal, &info, attempt.seq, false, |_, record| {

@@ -28,6 +28,25 @@ macro_rules! kinds {
                 match self { $(Self::$variant { message, .. })|* => message }
             }
         }
+
+        #[cfg(test)]
+        impl crate::declarations::Declare for AgentError {
+            fn declare(types: &mut crate::declarations::Types) -> String {
+                let kinds = vec![$((
+                    Self::$variant {
+                        message: String::new(),
+                        $($field: Default::default(),)*
+                        $($option: Some(Default::default()),)*
+                    },
+                    vec![
+                        types.field::<String>(&[], false),
+                        $(types.field::<$type>(&[], false),)*
+                        $(types.field::<$option_type>(&[], true),)*
+                    ],
+                )),*];
+                types.kinds("AgentError", kinds)
+            }
+        }
     };
 }
 

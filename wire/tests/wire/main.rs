@@ -1,6 +1,7 @@
 mod entries;
 mod frames;
 mod properties;
+mod views;
 
 use fascicle_wire::NewEntry;
 
