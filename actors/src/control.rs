@@ -2,7 +2,9 @@
 
 use fascicle_wire::api::{Accepted, SendMessage};
 use fascicle_wire::payload::{BillingTotal, Mode, ThreadSettings};
-use serde::{Deserialize, Serialize};
+use serde::de::{Error as _, IgnoredAny};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
 
 use crate::ContextMessage;
 
@@ -35,6 +37,8 @@ pub enum Control {
     Import(Vec<ContextMessage>),
     /// Answers [`Outcome::State`].
     State,
+    /// Answers [`Outcome::Messages`].
+    Messages,
     /// Answers once nothing runs and nothing is about to.
     WaitIdle,
 }
@@ -54,22 +58,48 @@ pub struct ClearQueues {
     pub mode: Option<Mode>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum Outcome {
     State(Box<ThreadState>),
     Accepted(Accepted),
+    /// The model's context as it stands at `seq`.
+    Messages {
+        seq: u64,
+        messages: Vec<ContextMessage>,
+    },
     /// Everything up to `seq` has committed.
     Done {
         seq: u64,
     },
 }
 
+// Derived untagged forms cannot hold free-form JSON.
+impl<'de> Deserialize<'de> for Outcome {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Any {
+            seq: u64,
+            settings: Option<IgnoredAny>,
+            invocation_id: Option<String>,
+            messages: Option<Vec<ContextMessage>>,
+        }
+        let raw = Box::<RawValue>::deserialize(deserializer)?;
+        Ok(match serde_json::from_str(raw.get()).map_err(D::Error::custom)? {
+            Any { settings: Some(_), .. } => Self::State(serde_json::from_str(raw.get()).map_err(D::Error::custom)?),
+            Any { seq, invocation_id: Some(invocation_id), .. } => Self::Accepted(Accepted { invocation_id, seq }),
+            Any { seq, messages: Some(messages), .. } => Self::Messages { seq, messages },
+            Any { seq, .. } => Self::Done { seq },
+        })
+    }
+}
+
 impl Outcome {
     pub fn seq(&self) -> u64 {
         match self {
             Self::State(state) => state.seq,
-            Self::Accepted(Accepted { seq, .. }) | Self::Done { seq } => *seq,
+            Self::Accepted(Accepted { seq, .. }) | Self::Messages { seq, .. } | Self::Done { seq } => *seq,
         }
     }
 }

@@ -6,19 +6,37 @@ use async_trait::async_trait;
 use fascicle_engine::{Message, Secret};
 use fascicle_wire::api::SendMessage;
 use fascicle_wire::payload::{Custom, InputQueued};
-use serde::{Deserialize, Serialize};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::{BoxError, Halt, Invocation, ToolContext, ToolOutput};
 
 /// A message of a conversation. Cloning it copies a pointer.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum ContextMessage {
-    /// The model does not see it unless a hook converts it.
+    /// The model does not see it unless a hook converts it. In JSON it is `{"custom": {...}}`.
     Custom(Arc<Custom>),
     #[serde(untagged)]
     Model(Arc<Message>),
+}
+
+// Derived untagged forms cannot hold free-form JSON.
+impl<'de> Deserialize<'de> for ContextMessage {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        struct Either {
+            custom: Option<Arc<Custom>>,
+        }
+        let raw = Box::<RawValue>::deserialize(deserializer)?;
+        let message = match serde_json::from_str(raw.get()).map_err(D::Error::custom)? {
+            Either { custom: Some(custom) } => Ok(Self::Custom(custom)),
+            Either { custom: None } => serde_json::from_str(raw.get()).map(Self::Model),
+        };
+        message.map_err(D::Error::custom)
+    }
 }
 
 impl From<Message> for ContextMessage {

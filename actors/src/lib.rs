@@ -7,7 +7,7 @@
 //! ```
 //!
 //! All that they do is written through a [`Journal`], and they are rebuilt from it. This crate knows nothing of Raft,
-//! QUIC or HTTP routes. A node drives it through [`Actors`].
+//! QUIC or HTTP routes. A node drives it through [`Actors`], and a program through [`Agent`].
 
 mod agent_loop;
 mod alarms;
@@ -19,6 +19,7 @@ mod folder;
 mod hooks;
 mod invocation;
 mod journal;
+mod library;
 mod memory;
 mod pathway;
 mod reply;
@@ -36,6 +37,7 @@ pub use folder::{AgentConfig, Bundle, Dotenv, EnvConfig, Folder, FolderError};
 pub use hooks::{ContextMessage, Hooks};
 pub use invocation::{Ended, Ending, Halt, Invocation, Nest, Nested};
 pub use journal::{Done, Journal};
+pub use library::{Agent, Delivery, Entries, Host, Local, Prompted, Sink, agent_loop};
 pub use memory::MemoryJournal;
 pub use pathway::{DEFAULT_PATHWAY, Pathway};
 pub use runtime::{Actors, Options};

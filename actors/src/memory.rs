@@ -58,6 +58,12 @@ impl Store {
             return Err(Fault::new(Code::NotOwner, "the shard has a newer owner"));
         }
         if let Action::Create(spec) = &action {
+            let has_the_name = |stored: &&Stored| (&stored.info.agent, &stored.info.name) == (&spec.agent, &spec.name);
+            if spec.name_is_key
+                && let Some(named) = self.threads.values().flatten().find(has_the_name)
+            {
+                return Ok(Written { seq: named.info.seq, existing: Some(named.info.id.clone()), repeated: None });
+            }
             if self.threads.contains_key(&id) {
                 return Err(Fault::new(Code::Conflict, format_args!("the id {id} is taken")));
             }

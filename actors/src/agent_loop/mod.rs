@@ -14,7 +14,7 @@ use fascicle_engine::{Engine, ErrorKind, Message, Request, ToolSpec};
 use fascicle_wire::payload::AgentError;
 
 use self::model::{Failure, Purpose};
-use crate::thread::to_input;
+use crate::thread::{Steps, to_input};
 use crate::{ContextMessage, Definition, Halt, Invocation};
 
 /// What stays the same through an invocation.
@@ -52,7 +52,8 @@ impl Loop<'_> {
                 && let Some(message) = invocation.unless_cancelled(hooks.before_stop(invocation)).await??
             {
                 let input = to_input(invocation.thread(), message)?;
-                invocation.step(|steps| steps.queue_follow_up(input))?;
+                // Queued past the limit, it would start an invocation of its own, and so on without end.
+                invocation.step(|steps| self.check_turns(steps).map(|()| steps.queue_follow_up(input)))??;
             }
         }
         // One step, so that a message either joins this invocation or finds it finishing and starts its own.
@@ -64,9 +65,7 @@ impl Loop<'_> {
                 invocation.stop_taking_input();
                 return Ok(false);
             }
-            if steps.open().turn.number >= agent.limits.turns {
-                return Err(too_many_turns(agent.limits.turns).into());
-            }
+            self.check_turns(steps)?;
             steps.begin_turn(&agent.options);
             Ok(true)
         })?
@@ -122,9 +121,13 @@ impl Loop<'_> {
         let for_model = |message| if let ContextMessage::Model(message) = message { Some(message) } else { None };
         Ok(context.into_iter().filter_map(for_model).collect())
     }
-}
 
-fn too_many_turns(limit: u32) -> AgentError {
-    let message = format!("the invocation reached its limit of {limit} turns; continue it, or raise limits.turns");
-    AgentError::Timeout { message, operation: Some("turns".into()), limit_ms: None }
+    fn check_turns(&self, steps: &Steps<'_>) -> Result<(), AgentError> {
+        let limit = self.agent.limits.turns;
+        if steps.open().turn.number < limit {
+            return Ok(());
+        }
+        let message = format!("the invocation reached its limit of {limit} turns; continue it, or raise limits.turns");
+        Err(AgentError::Timeout { message, operation: Some("turns".into()), limit_ms: None })
+    }
 }

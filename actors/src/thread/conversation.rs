@@ -1,6 +1,8 @@
 //! The messages that the model's next call starts from.
 
-use fascicle_engine::{Media, Message, Part, Source, estimate_message, estimate_text};
+use std::sync::Arc;
+
+use fascicle_engine::{Media, Message, Part, Source, ToolResult, estimate_message, estimate_text};
 use fascicle_wire::payload::{Attachment, AttachmentKind};
 
 use crate::ContextMessage;
@@ -10,6 +12,8 @@ pub(crate) struct Conversation {
     pub items: Vec<Item>,
     /// The provider's last count, plus an estimate of what came after it.
     pub tokens: u64,
+    /// The provider refused the last call as a bad request.
+    pub was_refused: bool,
 }
 
 #[derive(Clone)]
@@ -34,6 +38,24 @@ impl Conversation {
     pub fn push(&mut self, item: Item) {
         self.tokens = self.tokens.saturating_add(item.tokens());
         self.items.push(item);
+    }
+
+    /// Puts a note in place of each attachment that the model has not answered. One that the provider cannot read
+    /// would otherwise fail every later call.
+    pub fn drop_unanswered_attachments(&mut self) {
+        let without = |parts: &[Part]| {
+            let note = || Part::text("[An attachment was left out here, because the provider refused the request.]");
+            parts.iter().map(|part| part.as_text().map_or_else(note, Part::text)).collect()
+        };
+        for item in self.items.iter_mut().rev() {
+            let ContextMessage::Model(message) = &mut item.message else { continue };
+            match Arc::make_mut(message) {
+                Message::Assistant(_) => return,
+                Message::User { content } | Message::ToolResult(ToolResult { content, .. }) => {
+                    *content = without(content)
+                }
+            }
+        }
     }
 
     /// Replaces the messages up to `through` with their summary.

@@ -152,6 +152,10 @@ impl Thread {
                 self.between_runs(core, "import messages")?;
                 self.import(core, messages).map(|()| Step::Done)?
             }
+            Control::Messages => Step::Answer(Outcome::Messages {
+                seq: core.writer.head(),
+                messages: core.state.conversation.messages(),
+            }),
             Control::State => Step::Answer(Outcome::State(Box::new(self.state(core)))),
         })
     }
@@ -322,7 +326,7 @@ impl Core {
     /// Answers a request once all that is staged has committed, and keeps the answer for a repeat of it.
     fn answer(&mut self, outcome: Option<Outcome>, request: Option<RequestId>, reply: Reply<Outcome>) {
         let outcome = outcome.unwrap_or(Outcome::Done { seq: self.writer.head() });
-        let is_kept = self.phase < Phase::Closed && !matches!(outcome, Outcome::State(_));
+        let is_kept = self.phase < Phase::Closed && !matches!(outcome, Outcome::State(_) | Outcome::Messages { .. });
         if let Some(request) = request.filter(|_| is_kept) {
             self.writer.push_receipt(request, serde_json::to_vec(&outcome).expect("it is plain data").into());
         }

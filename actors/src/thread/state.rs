@@ -4,9 +4,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use fascicle_engine::{Assistant, Message, ToolCall, ToolResult};
+use fascicle_engine::{Assistant, ErrorKind, Message, ToolCall, ToolResult};
 use fascicle_wire::payload::{
-    self, Billing, InputQueued, Mode, ModelEnd, PathwayStart, RequestedCall, ThreadSettings, ToolStatus,
+    self, AgentError, Billing, InputQueued, Mode, ModelEnd, PathwayStart, RequestedCall, ThreadSettings, ToolStatus,
 };
 use fascicle_wire::{NewEntry, Payload};
 
@@ -249,12 +249,16 @@ impl State {
 
 impl Open {
     fn apply(&mut self, seq: u64, ms: u64, payload: Payload, billing: Option<&Billing>, shared: &mut Conversation) {
-        let turn = &mut self.turn;
+        let (turn, conversation) = (&mut self.turn, self.isolated.as_mut().unwrap_or(shared));
         let mut entering: Vec<ContextMessage> = Vec::new();
         match payload {
             Payload::TurnStart(start) => *turn = Turn { number: start.turn, is_open: true, ..Turn::default() },
             Payload::TurnEnd(_) => turn.is_open = false,
             Payload::UserMessage(message) => {
+                // Not on a `continue`, which tries the same request again.
+                if std::mem::take(&mut conversation.was_refused) {
+                    conversation.drop_unanswered_attachments();
+                }
                 self.messages.push(seq);
                 entering.push(Message::User { content: parts(message.content, message.attachments) }.into());
             }
@@ -263,6 +267,7 @@ impl Open {
                 entering.push(ContextMessage::Custom(Arc::new(custom)));
             }
             Payload::ModelStart(start) => {
+                conversation.was_refused = false;
                 if start.compaction.is_none() {
                     turn.attempts = start.attempt;
                 }
@@ -300,12 +305,13 @@ impl Open {
                 entering = turn.finish(seq, result);
             }
             Payload::ContextCompacted(compacted) => {
-                self.isolated.as_mut().unwrap_or(shared).compact(compacted.through, self.origin, &compacted.summary);
-                return;
+                conversation.compact(compacted.through, self.origin, &compacted.summary)
+            }
+            Payload::AgentError(AgentError::Engine { code: Some(code), .. }) => {
+                conversation.was_refused = code == ErrorKind::BadRequest.as_str();
             }
             _ => {}
         }
-        let conversation = self.isolated.as_mut().unwrap_or(shared);
         let is_counted = |billing: &&Billing| billing.estimated.is_none() && billing.tokens.r#in > 0;
         if let Some(billing) =
             billing.filter(is_counted).filter(|_| turn.attempt.is_some() || turn.message == Some(seq))

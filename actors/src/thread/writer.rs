@@ -234,7 +234,6 @@ impl Writer {
         let (flight, actor) = (self.flight.clone(), self.actor.clone());
         let done = move |result: Result<_, Fault>| {
             if let Err(fault) = &result {
-                // First, so that the repeat of a request that this write failed finds a new actor.
                 let _ = actor.send_message(Message::WriteFailed(fault.clone()));
             }
             flight.finish(ticket, result.as_ref().map(|_| ()));
