@@ -23,7 +23,7 @@ impl Sink for Audit {
 async fn main() -> Result<(), BoxError> {
     let agent = Agent::new(Definition::demo()).await?;
     let audit = agent.subscribe().await?.deliver_to(Duration::from_millis(500), Audit);
-    agent.prompt("Hello").await?.entries().write_jsonl(std::io::stdout()).await?;
+    agent.prompt("Hello").await?.entries().events().write_jsonl(std::io::stdout()).await?;
     audit.drained().await?;
 
     let history = vec![Message::user("Hello again").into()];

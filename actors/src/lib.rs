@@ -37,7 +37,7 @@ pub use folder::{AgentConfig, Bundle, Dotenv, EnvConfig, Folder, FolderError};
 pub use hooks::{ContextMessage, Hooks};
 pub use invocation::{Ended, Ending, Halt, Invocation, Nest, Nested};
 pub use journal::{Done, Journal};
-pub use library::{Agent, Delivery, Entries, Host, Local, Prompted, Sink, agent_loop};
+pub use library::{Agent, Delivery, Entries, Host, Local, Prompted, Shape, Sink, agent_loop};
 pub use memory::MemoryJournal;
 pub use pathway::{DEFAULT_PATHWAY, Pathway};
 pub use runtime::{Actors, Options};
@@ -58,3 +58,7 @@ fn clip(text: String, bytes: usize) -> String {
     let (start, end) = (text.floor_char_boundary(bytes / 2), text.ceil_char_boundary(text.len() - bytes / 2));
     format!("{}\n[{} bytes cut]\n{}", &text[..start], end - start, &text[end..])
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/library.md")]
+struct Manual;

@@ -9,16 +9,16 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Entries;
+use super::{Entries, Shape};
 use crate::{BoxError, Journal};
 
 /// A batch that is waiting for its window stops growing here.
 const BATCH_ENTRIES: usize = 1024;
 
 #[async_trait]
-pub trait Sink: Send + 'static {
+pub trait Sink<E = Entry>: Send + 'static {
     /// The next batch waits for this one. An error ends the delivery.
-    async fn deliver(&mut self, entries: Vec<Entry>) -> Result<(), BoxError>;
+    async fn deliver(&mut self, batch: Vec<E>) -> Result<(), BoxError>;
 }
 
 /// A running delivery. Dropping it stops it.
@@ -30,11 +30,11 @@ pub struct Delivery {
     _task: AbortOnDropHandle<()>,
 }
 
-impl Entries {
+impl<E: Shape> Entries<E> {
     /// Hands the entries to `sink`. A batch that ends in a delta waits up to `window` for more.
-    pub fn deliver_to(self, window: Duration, sink: impl Sink) -> Delivery {
+    pub fn deliver_to(self, window: Duration, sink: impl Sink<E>) -> Delivery {
         let (progress, delivered) = watch::channel(Ok(0));
-        let (journal, thread) = (self.journal.clone(), self.thread.clone());
+        let (journal, thread) = (self.source.journal.clone(), self.source.thread.clone());
         let task = tokio::spawn(async move {
             let outcome = self.pump(window, sink, &progress).await;
             drop(progress.send_replace(outcome.map(|()| u64::MAX)));
@@ -45,7 +45,7 @@ impl Entries {
     async fn pump(
         mut self,
         window: Duration,
-        mut sink: impl Sink,
+        mut sink: impl Sink<E>,
         progress: &watch::Sender<Result<u64, Fault>>,
     ) -> Result<(), Fault> {
         loop {
@@ -56,21 +56,19 @@ impl Entries {
                 fetched?;
             }
             if !self.unread.is_empty() {
-                let delivered = sink.deliver(self.unread.drain(..).collect()).await;
+                let delivered = sink.deliver(self.unread.drain(..).map(|unread| unread.value).collect()).await;
                 delivered.map_err(|error| Fault::internal(error).within("the sink"))?;
             }
             if self.is_over {
                 return Ok(());
             }
-            drop(progress.send_replace(Ok(self.cursor)));
+            drop(progress.send_replace(Ok(self.source.cursor)));
             self.fetch().await?;
         }
     }
 
     fn may_grow(&self) -> bool {
-        !self.is_over
-            && self.unread.len() < BATCH_ENTRIES
-            && self.unread.back().is_some_and(|last| last.kind().is_delta())
+        !self.is_over && self.unread.len() < BATCH_ENTRIES && self.unread.back().is_some_and(|last| last.is_delta)
     }
 }
 

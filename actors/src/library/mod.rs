@@ -10,7 +10,7 @@ use fascicle_wire::api::SendMessage;
 
 pub use self::agent::{Agent, Prompted};
 pub use self::delivery::{Delivery, Sink};
-pub use self::entries::Entries;
+pub use self::entries::{Entries, Shape};
 pub use self::host::{Host, Local};
 use crate::{ContextMessage, Definition};
 

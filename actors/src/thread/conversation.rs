@@ -63,6 +63,15 @@ impl Conversation {
         let text = format!("This conversation was shortened. Its earlier part, in summary:\n\n{summary}");
         let summary = Item { seq: through, origin, message: Message::user(text).into() };
         self.items.splice(..self.items.partition_point(|item| item.seq <= through), [summary]);
+        // A provider binds its signatures to all that came before them, and refuses them after anything else.
+        for item in &mut self.items {
+            if let ContextMessage::Model(message) = &mut item.message
+                && matches!(&**message, Message::Assistant(answer) if answer.opaque.is_some())
+                && let Message::Assistant(answer) = Arc::make_mut(message)
+            {
+                answer.opaque = None;
+            }
+        }
         self.tokens = self.items.iter().map(Item::tokens).sum();
     }
 

@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use fascicle_actors::engine::scripted::{Reply, Scripted, calls, fails, fails_with, says};
-use fascicle_actors::engine::{EngineError, ErrorKind, Usage};
+use fascicle_actors::engine::{EngineError, ErrorKind, Opaque, Usage};
 use fascicle_wire::Kind;
 use fascicle_wire::payload::{AgentError, Mode};
 use tokio::sync::Notify;
@@ -21,9 +21,10 @@ fn long(word: &str) -> String {
 
 /// A thread whose next call finds its window of 1,000 tokens nearly full.
 async fn nearly_full(next: impl IntoIterator<Item = Reply>) -> (Rig, Scripted) {
+    let signed = Opaque { provider: "p".into(), model: "m".into(), blocks: vec!["signature".into()] };
     let counted = Usage { input: 900, output: 1, ..Usage::default() };
-    let model =
-        Scripted::new([calls(["a"]), says("one").usage(counted)].into_iter().chain(next)).with_context_window(1000);
+    let model = Scripted::new([calls(["a"]), says("one").usage(counted).opaque(signed)].into_iter().chain(next))
+        .with_context_window(1000);
     let rig = Rig::new(agent(&model).tool(echo("a"))).await;
     rig.ask(long("old ")).await;
     (rig, model)
@@ -40,6 +41,7 @@ async fn a_context_near_the_window_is_summarised_and_a_restart_rebuilds_the_same
     assert!(requests[2].tools.is_empty() && texts(&requests[2])[0].contains("User: old old"));
     let after = texts(&requests[3]);
     assert!(after[0].ends_with("the summary") && after[1..] == ["", "a", "one", "new"] && is_paired(&requests[3]));
+    assert!(!serde_json::to_string(&requests[3]).unwrap().contains("signature"));
 
     rig.restart().await.ask("more").await;
     assert_eq!(model.requests()[4].messages[..5], requests[3].messages);

@@ -103,3 +103,16 @@ async fn the_bare_loop_continues_a_history_and_stops_when_dropped() {
     drop(entries);
     until(async || model.open_streams() == 0).await;
 }
+
+#[tokio::test]
+async fn a_run_can_be_read_in_either_view() {
+    let agent = Agent::new(agent(&Scripted::new([says("hello")]))).await.unwrap();
+    let prompted = agent.prompt("hi").await.unwrap();
+    let events: Vec<_> = soon(prompted.entries().agent_events().into_stream().try_collect()).await.unwrap();
+    let last = serde_json::to_value(events.last()).unwrap();
+    assert!(last["type"] == "agent_end" && last["messages"][1].to_string().contains("hello"), "{last}");
+
+    let mut lines = Vec::new();
+    soon(agent.entries_after(0).events().write_invocation_jsonl(&mut lines)).await.unwrap();
+    assert!(String::from_utf8(lines).unwrap().contains("run.completed"));
+}
