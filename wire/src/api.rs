@@ -116,3 +116,87 @@ pub struct Page<T> {
     pub next_cursor: u64,
     pub has_more: bool,
 }
+
+/// What a token may do. `admin` includes the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Scope {
+    Read,
+    Send,
+    Approve,
+    Admin,
+}
+
+impl Scope {
+    pub const ALL: [Self; 4] = [Self::Read, Self::Send, Self::Approve, Self::Admin];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Send => "send",
+            Self::Approve => "approve",
+            Self::Admin => "admin",
+        }
+    }
+}
+
+/// What a token allows. With `threads` or `agents`, it reaches only what those two name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct CreateToken {
+    pub scopes: Vec<Scope>,
+    pub name: Option<String>,
+    pub threads: Option<Vec<String>>,
+    pub agents: Option<Vec<String>>,
+    pub expires_in_s: Option<u64>,
+    /// Hides reasoning, commands and costs.
+    #[serde(default)]
+    pub conversation_only: bool,
+    pub requests_per_minute: Option<u32>,
+    pub max_spend_usd: Option<f64>,
+}
+
+/// `POST /v1/tokens`
+#[derive(Clone, Serialize, Deserialize)]
+pub struct IssuedToken {
+    pub id: String,
+    pub token: String,
+}
+
+/// A token as it is listed, without its secret.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TokenInfo {
+    pub id: String,
+    pub name: String,
+    pub scopes: Vec<Scope>,
+    pub threads: Option<Vec<String>>,
+    pub agents: Option<Vec<String>>,
+    pub created_ms: u64,
+    pub expires_ms: Option<u64>,
+    pub conversation_only: bool,
+    pub requests_per_minute: Option<u32>,
+    pub max_spend_usd: Option<f64>,
+}
+
+/// `GET /v1/tokens`
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TokenList {
+    pub tokens: Vec<TokenInfo>,
+}
+
+/// `POST /v1/agents`
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AgentInfo {
+    pub name: String,
+    pub version: String,
+    /// Absent for an agent that is built in.
+    pub deployed_ms: Option<u64>,
+}
+
+/// `GET /v1/agents`
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AgentList {
+    pub agents: Vec<AgentInfo>,
+}

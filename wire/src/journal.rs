@@ -64,7 +64,7 @@ pub struct Receipt {
 }
 
 /// How a repeated request is recognised.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Archive, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize)]
 pub enum RequestId {
     /// A QUIC append; see [`Append`](crate::frame::Append). Each shard keeps a bounded window for each producer.
     Producer { producer: u128, id: u64, follows: u64, floor: u64 },

@@ -16,6 +16,7 @@ pub mod json;
 pub mod payload;
 mod projection;
 mod record;
+mod redact;
 pub mod view;
 mod vocabulary;
 

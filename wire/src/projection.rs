@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Batch, Record, Run};
+use crate::{Batch, BatchBuilder, Record, Run};
 
 /// The shape in which entries are shown.
 #[derive(
@@ -36,6 +36,8 @@ pub struct Filter {
     pub without_deltas: bool,
     /// Only the entries of this invocation.
     pub invocation: Option<String>,
+    /// Without reasoning, commands or costs. That also takes fields out of entries, which only [`Self::apply`] does.
+    pub conversation_only: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -46,7 +48,7 @@ pub struct Projection {
 
 impl Filter {
     pub fn keeps_all(&self) -> bool {
-        !self.without_deltas && self.invocation.is_none()
+        !self.without_deltas && self.invocation.is_none() && !self.conversation_only
     }
 
     pub fn keeps(&self, record: &Record<'_>) -> bool {
@@ -54,10 +56,13 @@ impl Filter {
             && self.invocation.as_ref().is_none_or(|id| id.as_bytes() == record.invocation_bytes())
     }
 
-    /// The stretches of `run` that pass. They share its bytes.
+    /// The stretches of `run` that pass. They share its bytes, unless fields were taken out.
     pub fn apply(&self, run: &Run) -> Vec<Run> {
         if self.keeps_all() {
             return vec![run.clone()];
+        }
+        if self.conversation_only {
+            return self.redact(run);
         }
         let mut stretches: Vec<(u64, u32, std::ops::Range<usize>)> = Vec::new();
         let mut at = 0;
@@ -74,5 +79,18 @@ impl Filter {
         let cut =
             |(first, count, range)| Run { first, batch: Batch::from_parts(run.batch.bytes().slice(range), count) };
         stretches.into_iter().map(cut).collect()
+    }
+
+    fn redact(&self, run: &Run) -> Vec<Run> {
+        let mut stretches: Vec<(u64, BatchBuilder)> = Vec::new();
+        for (seq, record) in run.iter().filter(|(_, record)| self.keeps(record)) {
+            let Some(entry) = record.to_new_entry().ok().and_then(|entry| entry.into_conversation()) else { continue };
+            let (first, mut batch) = stretches
+                .pop_if(|(first, batch)| *first + u64::from(batch.count()) == seq)
+                .unwrap_or((seq, BatchBuilder::default()));
+            batch.push(&entry, record.ms()).expect("its ids came from a record");
+            stretches.push((first, batch));
+        }
+        stretches.into_iter().map(|(first, batch)| Run { first, batch: batch.finish() }).collect()
     }
 }

@@ -173,7 +173,8 @@ impl Prompted {
     }
 
     fn filtered(&self, without_deltas: bool) -> Entries {
-        let filter = Filter { without_deltas, invocation: Some(self.accepted.invocation_id.clone()) };
+        let filter =
+            Filter { without_deltas, invocation: Some(self.accepted.invocation_id.clone()), ..Filter::default() };
         self.agent.entries_after(self.accepted.seq - 1).of_invocation(filter, self.agent.clone())
     }
 

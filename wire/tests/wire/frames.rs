@@ -10,7 +10,7 @@ pub fn every_frame() -> Vec<Vec<u8>> {
         head.write(&mut out, body);
         out
     }
-    let filter = Filter { without_deltas: true, invocation: Some("i1".into()) };
+    let filter = Filter { without_deltas: true, invocation: Some("i1".into()), ..Filter::default() };
     let projection = Projection { view: View::Agent, filter };
     vec![
         frame(Hello { token: "fsc_token".into(), producer: 7 }, b""),

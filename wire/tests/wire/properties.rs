@@ -83,7 +83,7 @@ proptest! {
         let expected: Vec<_> = (5..).zip(entries).filter(|(seq, entry)| {
             *seq > cursor && !(without_deltas && entry.payload.kind().is_delta()) && (invocation.is_none() || invocation == entry.invocation_id)
         }).collect();
-        let runs = Filter { without_deltas, invocation }.apply(&run.after(cursor));
+        let runs = Filter { without_deltas, invocation, ..Filter::default() }.apply(&run.after(cursor));
         let kept: Vec<_> = runs.iter().flat_map(Run::iter).map(|(seq, record)| (seq, record.to_new_entry().unwrap())).collect();
         prop_assert_eq!(kept, expected);
     }
