@@ -1,7 +1,7 @@
 //! What can be asked of a thread. All of it has a JSON form, so that any node can forward it to the owner.
 
 use fascicle_wire::api::{Accepted, SendMessage};
-use fascicle_wire::payload::{BillingTotal, Mode, ThreadSettings};
+use fascicle_wire::payload::{BillingTotal, ClientMessage, Mode, Overrides, ThreadSettings};
 use serde::de::{Error as _, IgnoredAny};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
@@ -35,12 +35,26 @@ pub enum Control {
     Settings(ThreadSettings),
     /// Adds messages to the conversation without calling a model.
     Import(Vec<ContextMessage>),
+    /// Changes the conversation and sends a message, in one write. Answers [`Outcome::Accepted`].
+    Revise(Box<Revision>),
     /// Answers [`Outcome::State`].
     State,
     /// Answers [`Outcome::Messages`].
     Messages,
     /// Answers once nothing runs and nothing is about to.
     WaitIdle,
+}
+
+/// A message from a client that keeps the history itself, with what brings the thread into line with that history.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Revision {
+    /// The model no longer sees the conversation from this `seq` on. Like `import`, it is refused during a run.
+    pub forget_from: Option<u64>,
+    pub import: Vec<ContextMessage>,
+    pub message: SendMessage,
+    pub overrides: Option<Box<Overrides>>,
+    pub client: Option<Box<ClientMessage>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -30,7 +30,7 @@ mod tool;
 
 pub use async_trait::async_trait;
 pub use billing::Budget;
-pub use control::{Cancel, ClearQueues, Control, Outcome, QueuedInput, ThreadState};
+pub use control::{Cancel, ClearQueues, Control, Outcome, QueuedInput, Revision, ThreadState};
 pub use definition::{Agents, DEFAULT_ENGINE, Definition, Limits, LoopOptions, Registry};
 pub use extension::{Attach, Extension};
 pub use folder::{AgentConfig, Bundle, Dotenv, EnvConfig, Folder, FolderError};

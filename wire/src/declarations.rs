@@ -123,6 +123,12 @@ impl<T: Declare> Declare for Vec<T> {
     }
 }
 
+impl<T: Declare> Declare for Box<T> {
+    fn declare(types: &mut Types) -> String {
+        T::declare(types)
+    }
+}
+
 impl<T: Declare> Declare for Option<T> {
     fn declare(types: &mut Types) -> String {
         T::declare(types) + " | null"

@@ -121,7 +121,7 @@ vocabulary! {
     41 "tool:result" ToolResult(ToolResult): "The one result of a tool call."
     42 "capsule:escalation:resolved" EscalationResolved(EscalationResolved): "An escalation is settled."
     43 "context:compacted" ContextCompacted(ContextCompacted): "A summary replaces the earlier conversation."
-    44 "context:reset" ContextReset(ContextReset): "The model's context is emptied."
+    44 "context:reset" ContextReset(ContextReset): "The model's context is emptied, or its end is cut off."
     45 "thread:settings" ThreadSettings(ThreadSettings): "Settings change. It holds only those that did."
     46 "workspace:moved" WorkspaceMoved(WorkspaceMoved): "The workspace is on another node."
     47 "council:entry" CouncilEntry(CouncilEntry): "A publication, in a Council group's log."

@@ -75,6 +75,9 @@ impl Inner {
         let mut body = Body::new(&self.config);
         body.field("model", call.model);
         body.field("stream", true);
+        // All three protocols name these alike.
+        call.request.temperature.inspect(|value| body.field("temperature", value));
+        call.request.top_p.inspect(|value| body.field("top_p", value));
         (self.protocol.encode)(call, &mut body);
         self.endpoint.post(body.finish(), key).await
     }

@@ -25,6 +25,10 @@ pub struct Request {
     /// Replaces the engine's limit on the answer's length.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_tokens: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub temperature: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top_p: Option<f64>,
     /// Replaces the engine's key. It has no JSON form.
     #[serde(skip)]
     pub api_key: Option<Secret>,

@@ -11,7 +11,7 @@ mod tools;
 use std::sync::Arc;
 
 use fascicle_engine::{Engine, ErrorKind, Message, Request, ToolSpec};
-use fascicle_wire::payload::AgentError;
+use fascicle_wire::payload::{AgentError, Overrides};
 
 use self::model::{Failure, Purpose};
 use crate::thread::{Steps, to_input};
@@ -100,9 +100,17 @@ impl Loop<'_> {
         for hooks in &agent.hooks {
             messages.extend(hooks.last_block(invocation).await.map(|block| Arc::new(Message::user(block))));
         }
+        let Overrides { instructions, max_tokens, temperature, top_p } =
+            invocation.step(|steps| steps.open().overrides.as_deref().cloned())?.unwrap_or_default();
         Ok(Request {
             model: agent.model.clone(),
-            system: agent.system_prompt.clone(),
+            system: match instructions {
+                Some(instructions) => format!("{}\n\n{instructions}", agent.system_prompt).trim_start().into(),
+                None => agent.system_prompt.clone(),
+            },
+            max_tokens,
+            temperature,
+            top_p,
             volatile_messages: messages.len() - lasting,
             messages,
             tools: self.tools.clone(),

@@ -75,6 +75,11 @@ impl Conversation {
         self.tokens = self.items.iter().map(Item::tokens).sum();
     }
 
+    pub fn forget_from(&mut self, seq: u64) {
+        self.items.retain(|item| item.seq < seq);
+        self.tokens = self.items.iter().map(Item::tokens).sum();
+    }
+
     /// The first `seq` that a replay needs.
     pub fn origin(&self) -> Option<u64> {
         // A summary stands first, but was written after the messages that follow it.

@@ -3,21 +3,49 @@
 use std::collections::HashSet;
 
 use fascicle_engine::{Message, StopReason};
-use fascicle_wire::payload::{Custom, ModelStart, PathwayStart, ToolStatus, UserMessage};
+use fascicle_wire::api::Accepted;
+use fascicle_wire::payload::{
+    ContextReset, Custom, InputQueued, Mode, ModelStart, PathwayStart, ToolStatus, UserMessage,
+};
 use fascicle_wire::{Fault, Payload};
 
 use super::conversation::text_and_attachments;
+use super::input::input_bytes;
 use super::{AttemptEnd, Core, Thread};
-use crate::{ContextMessage, Ending, ToolOutput, random_id};
+use crate::{ContextMessage, Ending, Revision, ToolOutput, random_id};
 
 const PATHWAY: &str = "import";
 
 impl Thread {
-    pub(super) fn import(&self, core: &mut Core, messages: Vec<ContextMessage>) -> Result<(), Fault> {
-        check_pairs(&messages)?;
-        for message in &messages {
-            self.check_size("a message", serde_json::to_vec(message).map_err(Fault::bad_request)?.len())?;
+    /// Everything is checked before anything is staged, so a refusal changes nothing.
+    pub(super) fn revise(&self, core: &mut Core, revision: Revision) -> Result<Accepted, Fault> {
+        let Revision { forget_from, import, message, overrides, client } = revision;
+        let mut input = InputQueued { overrides, client, ..self.admit(core, message)? };
+        self.check_size("the message", input_bytes(&input))?;
+        self.check_import(&import)?;
+        if forget_from.is_some() || !import.is_empty() {
+            self.between_runs(core, "change the conversation")?;
+            // No other mode can be refused.
+            input.mode = Mode::Queue;
         }
+        if let Some(from) = forget_from {
+            core.log(None, Payload::ContextReset(ContextReset { through: core.writer.head(), from: Some(from) }));
+        }
+        if !import.is_empty() {
+            self.import(core, import)?;
+        }
+        self.queue(core, input)
+    }
+
+    fn check_import(&self, messages: &[ContextMessage]) -> Result<(), Fault> {
+        check_pairs(messages)?;
+        messages.iter().try_for_each(|message| {
+            self.check_size("a message", serde_json::to_vec(message).map_err(Fault::bad_request)?.len())
+        })
+    }
+
+    pub(super) fn import(&self, core: &mut Core, messages: Vec<ContextMessage>) -> Result<(), Fault> {
+        self.check_import(&messages)?;
         let id = random_id();
         let start = PathwayStart { pathway: PATHWAY.into(), invocation_id: id.clone(), ..PathwayStart::default() };
         core.log(Some(&id), Payload::PathwayStart(start));

@@ -24,7 +24,11 @@ impl Thread {
     }
 
     pub(super) fn accept(&self, core: &mut Core, message: SendMessage) -> Result<Accepted, Fault> {
-        let mut input = self.admit(core, message)?;
+        let input = self.admit(core, message)?;
+        self.queue(core, input)
+    }
+
+    pub(super) fn queue(&self, core: &mut Core, mut input: InputQueued) -> Result<Accepted, Fault> {
         if input.mode == Mode::Reject && (!core.state.open.is_empty() || core.state.next().is_some()) {
             return Err(Fault::new(Code::Conflict, "the thread is busy, and the message's mode is reject"));
         }
@@ -54,7 +58,7 @@ impl Thread {
         Ok(())
     }
 
-    fn admit(&self, core: &Core, message: SendMessage) -> Result<InputQueued, Fault> {
+    pub(super) fn admit(&self, core: &Core, message: SendMessage) -> Result<InputQueued, Fault> {
         core.refuse_from(Phase::Closing)?;
         self.agent()?;
         let input = to_input(self, message)?;
@@ -114,7 +118,8 @@ pub(crate) fn to_input(thread: &Thread, message: SendMessage) -> Result<InputQue
         check_attachment(attachment).map_err(|fault| fault.within(format_args!("attachment {index}")))?;
     }
     let mode = mode.unwrap_or_default();
-    let input = InputQueued { mode, content, attachments, pathway, input, custom, joins: None, max_cost_usd };
+    let input =
+        InputQueued { mode, content, attachments, pathway, input, custom, max_cost_usd, ..InputQueued::default() };
     thread.check_size("the message", input_bytes(&input))?;
     Ok(input)
 }
@@ -144,10 +149,12 @@ fn content_bytes(content: &str, attachments: Option<&Vec<Attachment>>, values: [
     ENTRY_OVERHEAD_BYTES + content.len() + attachment_bytes(attachments) + values.sum::<usize>()
 }
 
-fn input_bytes(input: &InputQueued) -> usize {
+pub(super) fn input_bytes(input: &InputQueued) -> usize {
     let custom = input.custom.as_ref();
     let values = [input.input.as_ref(), custom.map(|custom| &custom.data)];
-    content_bytes(&input.content, input.attachments.as_ref(), values) + custom.map_or(0, |custom| custom.name.len())
+    let instructions = input.overrides.as_ref().and_then(|overrides| overrides.instructions.as_ref());
+    let texts = [custom.map(|custom| &custom.name), instructions].into_iter().flatten().map(String::len);
+    content_bytes(&input.content, input.attachments.as_ref(), values) + texts.sum::<usize>()
 }
 
 pub(super) fn control_bytes(control: &Control) -> usize {
@@ -156,7 +163,7 @@ pub(super) fn control_bytes(control: &Control) -> usize {
             let values = [message.input.as_ref(), message.custom.as_ref().map(|custom| &custom.data)];
             content_bytes(&message.content, message.attachments.as_ref(), values)
         }
-        Control::Settings(_) | Control::Import(_) | Control::Cancel(_) => {
+        Control::Settings(_) | Control::Import(_) | Control::Revise(_) | Control::Cancel(_) => {
             serde_json::to_vec(control).map_or(0, |json| json.len())
         }
         _ => 0,

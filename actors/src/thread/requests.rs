@@ -137,7 +137,7 @@ impl Thread {
             Control::Reset => {
                 self.between_runs(core, "reset")?;
                 core.withdraw(|queued| queued.joins(), None);
-                core.log(None, Payload::ContextReset(ContextReset { through: core.writer.head() }));
+                core.log(None, Payload::ContextReset(ContextReset { through: core.writer.head(), from: None }));
                 core.checkpoint();
                 Step::Done
             }
@@ -156,11 +156,12 @@ impl Thread {
                 seq: core.writer.head(),
                 messages: core.state.conversation.messages(),
             }),
+            Control::Revise(revision) => Step::Answer(Outcome::Accepted(self.revise(core, *revision)?)),
             Control::State => Step::Answer(Outcome::State(Box::new(self.state(core)))),
         })
     }
 
-    fn between_runs(&self, core: &Core, action: &str) -> Result<(), Fault> {
+    pub(super) fn between_runs(&self, core: &Core, action: &str) -> Result<(), Fault> {
         core.refuse_from(Phase::Closing)?;
         self.agent()?;
         if !core.state.open.is_empty() {

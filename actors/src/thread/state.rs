@@ -51,6 +51,7 @@ pub(crate) struct Open {
     /// Its own message, until that enters the conversation.
     pub prompt: Option<Queued>,
     pub max_cost_usd: Option<f64>,
+    pub overrides: Option<Box<payload::Overrides>>,
     /// Used in place of the thread's.
     isolated: Option<Conversation>,
     /// The log shows that it was being cancelled.
@@ -170,6 +171,9 @@ impl State {
             }
             Payload::PathwayStart(start) => self.start(seq, ms, start),
             Payload::ThreadSettings(changed) => self.change(changed),
+            Payload::ContextReset(payload::ContextReset { from: Some(from), .. }) => {
+                self.conversation.forget_from(from)
+            }
             Payload::ContextReset(_) => (self.conversation, self.last_error) = Default::default(),
             Payload::AgentError(error) if invocation.is_none() => self.last_error = Some(error.message().to_owned()),
             payload => {
@@ -206,6 +210,7 @@ impl State {
             started_ms,
             origin: self.open.first().map_or(seq, |outermost| outermost.origin),
             max_cost_usd: prompt.as_ref().and_then(|prompt| prompt.input.max_cost_usd),
+            overrides: prompt.as_ref().and_then(|prompt| prompt.input.overrides.clone()),
             prompt,
             isolated: (start.isolated == Some(true)).then(Conversation::default),
             interrupted: false,

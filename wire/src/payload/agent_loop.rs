@@ -46,6 +46,30 @@ shapes! {
         joins: bool,
         /// What its invocation may spend, within the agent's own limit.
         max_cost_usd: f64,
+        overrides: Box<Overrides>,
+        client: Box<ClientMessage>,
+    }
+
+    /// What a message sets for its own invocation.
+    struct Overrides {}
+    optional {
+        /// Follows the agent's system prompt.
+        instructions: String,
+        max_tokens: u32,
+        temperature: f64,
+        top_p: f64,
+    }
+
+    /// A message's place in the history of a client that sends all of it each time.
+    struct ClientMessage {
+        /// A hash of the client's user messages before this one.
+        before: String,
+        /// The same, with this one.
+        after: String,
+    }
+    optional {
+        /// The client's id for the message.
+        id: String,
     }
 
     struct InputWithdrawn { mode: Mode }
@@ -128,6 +152,10 @@ shapes! {
     struct ContextReset {
         /// The model no longer sees the conversation up to this `seq`.
         through: u64,
+    }
+    optional {
+        /// It still sees what came before this `seq`.
+        from: u64,
     }
 
     /// Holds only what changed.

@@ -111,7 +111,7 @@ export interface Payloads {
   "capsule:escalation:resolved": EscalationResolved;
   /** A summary replaces the earlier conversation. */
   "context:compacted": ContextCompacted;
-  /** The model's context is emptied. */
+  /** The model's context is emptied, or its end is cut off. */
   "context:reset": ContextReset;
   /** Settings change. It holds only those that did. */
   "thread:settings": ThreadSettings;
@@ -281,6 +281,16 @@ export interface CapsuleStdin {
   cwd?: string;
 }
 
+/** A message's place in the history of a client that sends all of it each time. */
+export interface ClientMessage {
+  /** A hash of the client's user messages before this one. */
+  before: string;
+  /** The same, with this one. */
+  after: string;
+  /** The client's id for the message. */
+  id?: string;
+}
+
 export interface ContextCompacted {
   summary: string;
   /** The summary replaces the conversation up to this `seq`. */
@@ -290,6 +300,8 @@ export interface ContextCompacted {
 export interface ContextReset {
   /** The model no longer sees the conversation up to this `seq`. */
   through: number;
+  /** It still sees what came before this `seq`. */
+  from?: number;
 }
 
 /** In US dollars. */
@@ -359,6 +371,8 @@ export interface InputQueued {
   joins?: boolean;
   /** What its invocation may spend, within the agent's own limit. */
   maxCostUsd?: number;
+  overrides?: Overrides;
+  client?: ClientMessage;
 }
 
 export interface InputWithdrawn {
@@ -399,6 +413,15 @@ export interface ModelStart {
   model?: string;
   /** The call writes a summary, and is no message of the conversation. */
   compaction?: boolean;
+}
+
+/** What a message sets for its own invocation. */
+export interface Overrides {
+  /** Follows the agent's system prompt. */
+  instructions?: string;
+  maxTokens?: number;
+  temperature?: number;
+  topP?: number;
 }
 
 export interface PathwayAbort {
