@@ -43,7 +43,9 @@ pub struct Created {
 }
 
 /// `GET /v1/threads/{id}`
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Serialize, Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
 #[serde(rename_all = "camelCase")]
 pub struct ThreadInfo {
     pub id: String,

@@ -1,6 +1,4 @@
 //! What actors and gateways ask of the log, and what it answers.
-//!
-//! Writes are stored in the Raft log as they are declared here.
 
 use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};

@@ -5,7 +5,8 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 
@@ -26,12 +27,18 @@ const SEGMENT_OVERHEAD_BYTES: usize = 192;
 pub struct Tails {
     by_thread: DashMap<Arc<str>, Weak<Tail>, foldhash::fast::RandomState>,
     count: AtomicUsize,
+    opened: AtomicU64,
     budget_bytes: usize,
 }
 
 impl Tails {
     pub fn new(budget_bytes: usize) -> Arc<Self> {
-        Arc::new(Self { by_thread: DashMap::default(), count: AtomicUsize::new(0), budget_bytes })
+        Arc::new(Self {
+            by_thread: DashMap::default(),
+            count: AtomicUsize::new(0),
+            opened: AtomicU64::new(0),
+            budget_bytes,
+        })
     }
 
     /// Starts to watch a thread. Call it before reading the thread's head, then pass that to [`Tail::advance`]: an
@@ -40,6 +47,7 @@ impl Tails {
         let mut slot = self.by_thread.entry(thread.into()).or_default();
         let tail = slot.upgrade().unwrap_or_else(|| {
             self.count.fetch_add(1, Relaxed);
+            self.opened.fetch_add(1, AcqRel);
             let (thread, tails) = (slot.key().clone(), self.clone());
             let tail = Arc::new(Tail { thread, tails, next_watch: AtomicU64::new(0), state: Mutex::default() });
             *slot = Arc::downgrade(&tail);
@@ -53,6 +61,12 @@ impl Tails {
     #[inline]
     pub fn get(&self, thread: &str) -> Option<Arc<Tail>> {
         self.by_thread.get(thread)?.upgrade()
+    }
+
+    /// How many tails were ever opened. While it stays the same, an earlier [`get`](Self::get) missed none.
+    #[inline]
+    pub fn opened(&self) -> u64 {
+        self.opened.load(Acquire)
     }
 
     /// Every tail, for when entries arrived without being published, as in a snapshot.

@@ -1,0 +1,76 @@
+//! The upkeep that bounds memory, the time to start, and the Raft log: checkpoint, purge, compact.
+//!
+//! It goes by size and never by the clock, so an idle node does nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
+
+use crate::group::Group;
+use crate::health::is_full_disk;
+use crate::local::Local;
+use crate::storage::Storage;
+
+/// How much of the Raft log a group with other members keeps for them, in checkpoints.
+const KEPT_CHECKPOINTS: u64 = 2;
+const KEPT_ENTRIES: usize = 20_000;
+/// How many times as much it keeps while it sends a snapshot.
+const TRANSFER_FACTOR: u64 = 16;
+/// A group that takes longer to answer is left for the next round.
+const STEP_DEADLINE: Duration = Duration::from_secs(30);
+/// Between rounds that free nothing, as when a group has stopped.
+const PAUSE: Duration = Duration::from_millis(10);
+
+pub(crate) async fn run(local: Arc<Local>) {
+    let compaction_due = Notify::new();
+    let storage = &local.storage;
+    let checkpoints = async {
+        loop {
+            storage.checkpoint_due().await;
+            for group in local.groups() {
+                tokio::time::timeout(STEP_DEADLINE, checkpoint_and_purge(&group, storage)).await.ok();
+            }
+            let wal = storage.wal.clone();
+            match spawn_blocking(move || wal.reclaim()).await {
+                Ok(Err(error)) if !is_full_disk(&error) => storage.fail(&error),
+                _ => {}
+            }
+            compaction_due.notify_one();
+            tokio::time::sleep(PAUSE).await;
+        }
+    };
+    // Apart from the checkpoints, which must not wait for a long merge.
+    let compactions = async {
+        loop {
+            compaction_due.notified().await;
+            for space in local.groups().iter().filter_map(|group| group.machine.space()) {
+                let health = storage.health.clone();
+                if let Ok(Err(error)) = spawn_blocking(move || space.compact(|| health.is_stopping())).await {
+                    storage.report(&error);
+                }
+            }
+        }
+    };
+    tokio::join!(checkpoints, compactions);
+}
+
+/// `None` if the group stopped meanwhile.
+async fn checkpoint_and_purge(group: &Group, storage: &Storage) -> Option<()> {
+    let (raft, applied) = (&group.raft, group.machine.applied());
+    let last = applied.last_log_id?;
+    raft.trigger().snapshot().await.ok()?;
+    raft.wait(None).metrics(|now| now.snapshot >= Some(last), "checkpoint").await.ok()?;
+
+    let mut through = last.index;
+    if applied.last_membership.nodes().count() > 1 {
+        let factor = if group.machine.is_pinned() { TRANSFER_FACTOR } else { 1 };
+        let position = storage.wal.end().saturating_sub(factor * KEPT_CHECKPOINTS * storage.checkpoint_bytes);
+        let old = storage.wal.inspect(group.id, |log| log.last_before(position, KEPT_ENTRIES * factor as usize))?;
+        through = through.min(old.index);
+    }
+    raft.trigger().purge_log(through).await.ok()?;
+    // Raft handles requests in order, so this returns after the purge, unless a follower is still reading those entries.
+    raft.with_raft_state(|_| ()).await.ok()
+}

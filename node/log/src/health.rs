@@ -1,0 +1,116 @@
+//! Why the log cannot open, or cannot go on.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use crate::folder::FORMAT;
+
+/// How often a write is tried again while the disk is full.
+const FULL_DISK_RETRY: Duration = Duration::from_millis(200);
+
+/// Why a data folder was not opened.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("the data folder {} is in use by another node; stop that one, or choose another with --data", .0.display())]
+    InUse(PathBuf),
+    #[error("the data folder {} has format {found}, newer than this release's {FORMAT}; use a newer release", .dir.display())]
+    NewerFormat { dir: PathBuf, found: u32 },
+    #[error("the stored data is damaged: {0}; nothing was erased; restore a backup into an empty folder")]
+    Damaged(String),
+    #[error("cannot use the data folder: {0}")]
+    Io(io::Error),
+    #[error(transparent)]
+    Refused(#[from] fascicle_wire::Fault),
+}
+
+impl From<io::Error> for OpenError {
+    fn from(error: io::Error) -> Self {
+        if is_damage(&error) { Self::Damaged(error.to_string()) } else { Self::Io(error) }
+    }
+}
+
+/// The error for stored bytes that are not the ones that were written.
+#[cold]
+pub(crate) fn damage(what: impl Display) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, what.to_string())
+}
+
+pub(crate) fn is_damage(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::UnexpectedEof)
+}
+
+pub(crate) fn is_full_disk(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+}
+
+/// Says where an error arose, and keeps its kind.
+pub(crate) fn at(place: impl Display) -> impl FnOnce(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{place}: {error}"))
+}
+
+/// What the storage threads tell the rest of the node.
+#[derive(Default)]
+pub(crate) struct Health {
+    failure: watch::Sender<Option<String>>,
+    disk_full: AtomicBool,
+    stopping: AtomicBool,
+}
+
+impl Health {
+    /// Stops the node. The first reason is kept.
+    pub fn fail(&self, reason: impl Display) {
+        if !self.is_stopping() {
+            self.failure.send_if_modified(|failure| failure.is_none() && failure.replace(reason.to_string()).is_none());
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.borrow().is_some()
+    }
+
+    pub async fn failure(&self) -> String {
+        let mut failure = self.failure.subscribe();
+        let reason = failure.wait_for(Option::is_some).await.expect("`self` holds the sender");
+        reason.clone().unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn is_disk_full(&self) -> bool {
+        self.disk_full.load(Relaxed)
+    }
+
+    pub fn stop(&self) {
+        self.stopping.store(true, Relaxed);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(Relaxed)
+    }
+
+    /// Repeats `write` for as long as the disk is full. It must be safe to repeat.
+    pub fn with_room<T>(&self, mut write: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        let mut waited = false;
+        loop {
+            match write() {
+                Err(error) if is_full_disk(&error) && !self.is_stopping() => {
+                    if !self.disk_full.swap(true, Relaxed) && !waited {
+                        tracing::error!("the disk is full, so writes are refused until there is room: {error}");
+                    }
+                    waited = true;
+                    std::thread::sleep(FULL_DISK_RETRY);
+                }
+                result => {
+                    if waited && self.disk_full.swap(false, Relaxed) {
+                        tracing::info!("the disk has room again");
+                    }
+                    return result;
+                }
+            }
+        }
+    }
+}

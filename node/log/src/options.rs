@@ -1,0 +1,38 @@
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+/// How a [`Log`](crate::Log) is opened.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The data folder.
+    pub dir: PathBuf,
+    /// From 1 to 256. It counts only when the cluster is created.
+    pub shards: u16,
+    pub peer_listen: SocketAddr,
+    /// The host by which peers and clients reach this node.
+    pub advertise: Option<String>,
+    /// The port on which this node serves clients.
+    pub client_port: u16,
+    /// An invitation to a cluster. A node that is already a member ignores it.
+    pub join: Option<String>,
+    /// The memory that all tails share.
+    pub tail_budget_bytes: usize,
+    /// How much gathers in memory before a checkpoint, which is also about the most that a start replays. Under full
+    /// load, up to twice as much is held.
+    pub checkpoint_bytes: u64,
+}
+
+impl Options {
+    pub fn new(dir: impl Into<PathBuf>) -> Self {
+        Self {
+            dir: dir.into(),
+            shards: 12,
+            peer_listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            advertise: None,
+            client_port: 0,
+            join: None,
+            tail_budget_bytes: 128 << 20,
+            checkpoint_bytes: 64 << 20,
+        }
+    }
+}

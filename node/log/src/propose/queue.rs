@@ -1,0 +1,154 @@
+//! The writes that wait for a group's next proposal. They are encoded as they arrive.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use fascicle_wire::journal::Written;
+use fascicle_wire::{Code, Fault};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use super::encoding::Encoder;
+use super::pace::Pace;
+
+/// A proposal takes no further write past this size. A single larger write is staged in parts.
+pub const PROPOSAL_BYTES: usize = 256 << 10;
+/// What a waiting write costs beside its encoding.
+const WRITE_OVERHEAD_BYTES: usize = 64;
+
+/// Told what became of a write. It runs on a log thread, so it must be quick.
+pub type Done = Box<dyn FnOnce(Result<Written, Fault>) + Send>;
+
+/// It exists whether or not this node has a replica, and takes writes only while this node owns the group.
+pub struct Queue {
+    pace: Arc<Pace>,
+    state: Mutex<State>,
+    changed: Notify,
+    epoch: watch::Sender<Option<u64>>,
+}
+
+#[derive(Default)]
+struct State {
+    open: bool,
+    waiting: VecDeque<Gathering>,
+    /// The bytes and writes of the last proposal, which the next is likely to need too.
+    room: (usize, usize),
+}
+
+struct Gathering {
+    encoder: Encoder,
+    callers: Vec<Done>,
+    cost_bytes: usize,
+}
+
+/// The callers of a proposal that has left. Each is answered exactly once, even if this is dropped.
+pub struct Callers {
+    pace: Arc<Pace>,
+    callers: Vec<Done>,
+    cost_bytes: usize,
+}
+
+impl Queue {
+    pub fn new(pace: Arc<Pace>) -> Self {
+        Self { pace, state: Mutex::default(), changed: Notify::new(), epoch: watch::Sender::default() }
+    }
+
+    pub fn ownership(&self) -> watch::Receiver<Option<u64>> {
+        self.epoch.subscribe()
+    }
+
+    /// Adds a write of about `size_bytes`, or gives `done` back if this node is not the owner.
+    #[inline]
+    pub fn push(&self, size_bytes: usize, encode: impl FnOnce(&mut Encoder), done: Done) -> Option<Done> {
+        let mut state = self.state.lock();
+        if !state.open {
+            return Some(done);
+        }
+        let was_empty = state.waiting.is_empty();
+        if state.waiting.back().is_none_or(|last| last.encoder.size() + size_bytes > PROPOSAL_BYTES) {
+            let (bytes, writes) = state.room;
+            let encoder = Encoder::with_capacity(bytes.max(size_bytes + WRITE_OVERHEAD_BYTES));
+            state.waiting.push_back(Gathering { encoder, callers: Vec::with_capacity(writes), cost_bytes: 0 });
+        }
+        let last = state.waiting.back_mut().expect("there is one now");
+        let before = last.encoder.size();
+        encode(&mut last.encoder);
+        let cost_bytes = last.encoder.size() - before + WRITE_OVERHEAD_BYTES;
+        last.cost_bytes += cost_bytes;
+        last.callers.push(done);
+        self.pace.arrive(cost_bytes);
+        drop(state);
+        if was_empty {
+            self.changed.notify_one();
+        }
+        None
+    }
+
+    /// The next proposal, once it may leave; `None` once the queue is closed.
+    pub async fn next(&self, now_ms: impl Fn() -> u64) -> Option<(Bytes, Callers)> {
+        loop {
+            // The gate comes first, so that a write which arrives behind it wakes nobody.
+            self.pace.pass().await;
+            {
+                let mut state = self.state.lock();
+                if !state.open {
+                    return None;
+                }
+                if let Some(next) = state.waiting.pop_front() {
+                    state.room = (next.encoder.size().min(PROPOSAL_BYTES) * 5 / 4, next.callers.len() * 5 / 4);
+                    drop(state);
+                    let (encoder, callers) = self.depart(next);
+                    return Some((encoder.finish(now_ms()), callers));
+                }
+            }
+            self.changed.notified().await;
+        }
+    }
+
+    pub fn open(&self, epoch: u64) {
+        self.state.lock().open = true;
+        self.epoch.send_replace(Some(epoch));
+    }
+
+    /// Gives up ownership, and refuses what has not left.
+    pub fn close(&self) {
+        let State { waiting, .. } = std::mem::take(&mut *self.state.lock());
+        self.epoch.send_if_modified(|epoch| epoch.take().is_some());
+        self.changed.notify_one();
+        for gathering in waiting {
+            self.depart(gathering).1.fail(&Fault::new(Code::NotOwner, "the shard changed its owner; try again"));
+        }
+    }
+
+    fn depart(&self, Gathering { encoder, callers, cost_bytes }: Gathering) -> (Encoder, Callers) {
+        self.pace.depart(cost_bytes, callers.len());
+        (encoder, Callers { pace: self.pace.clone(), callers, cost_bytes })
+    }
+}
+
+impl Callers {
+    pub fn answer(mut self, outcomes: impl IntoIterator<Item = Result<Written, Fault>>) {
+        // Before the answers, since one may bring the caller's next write at once.
+        self.pace.answer(std::mem::take(&mut self.cost_bytes));
+        let mut outcomes = outcomes.into_iter();
+        for done in self.callers.drain(..) {
+            done(outcomes.next().unwrap_or_else(|| Err(unknown())));
+        }
+    }
+
+    pub fn fail(self, fault: &Fault) {
+        self.answer(std::iter::repeat_with(|| Err(fault.clone())));
+    }
+}
+
+impl Drop for Callers {
+    fn drop(&mut self) {
+        self.pace.answer(self.cost_bytes);
+        self.callers.drain(..).for_each(|done| done(Err(unknown())));
+    }
+}
+
+pub fn unknown() -> Fault {
+    Fault::unavailable("the shard lost its owner during the write, which may or may not be stored; repeat it")
+}

@@ -1,0 +1,160 @@
+//! The replicas' rows on disk: one fjall database, with a keyspace for each replica.
+//!
+//! Rows reach it only in checkpoints, each of which fjall ingests as sorted files, synced and all at once. So fjall's
+//! journal and memtables stay empty: the Raft log already holds whatever is newer.
+
+pub(crate) mod keys;
+mod manifest;
+mod rows;
+mod snapshot;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytes::Bytes;
+use fjall::config::{PartitioningPolicy, PinningPolicy};
+use fjall::{AbstractTree, CompressionType, Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions};
+
+pub(crate) use self::rows::{Changes, Rows, Wanted, scan};
+pub use self::snapshot::{SnapshotData, SnapshotReceiver};
+use crate::health::{at, damage};
+use crate::raft::{GroupId, group_name};
+
+const CACHE_BYTES: u64 = 32 << 20;
+/// Leaves most of a default limit of 1,024 descriptors to sockets.
+const OPEN_FILES: usize = 256;
+/// Larger values, which are nearly all chunks, are written once and never moved by compaction.
+const BLOB_BYTES: u32 = 512;
+
+pub(crate) struct Store {
+    dir: PathBuf,
+    database: Database,
+    next_generation: AtomicU64,
+}
+
+/// One generation of a replica's rows. A snapshot is received into a new one, beside the one in use.
+#[derive(Clone)]
+pub(crate) struct Space {
+    store: Arc<Store>,
+    group: GroupId,
+    keyspace: Keyspace,
+}
+
+impl Store {
+    pub fn create(dir: &Path) -> io::Result<()> {
+        open_database(dir).map(drop)
+    }
+
+    pub fn open(dir: &Path) -> io::Result<Arc<Self>> {
+        manifest::verify(dir)?;
+        let database = open_database(dir)?;
+        manifest::forget_deletions(dir)?;
+        let last = database.list_keyspace_names().iter().filter_map(|name| Some(parse_name(name)?.1)).max();
+        Ok(Arc::new(Self { dir: dir.to_owned(), database, next_generation: AtomicU64::new(last.unwrap_or(0) + 1) }))
+    }
+
+    pub fn groups(&self) -> Vec<GroupId> {
+        self.database.list_keyspace_names().iter().filter_map(|name| Some(parse_name(name)?.0)).collect()
+    }
+
+    /// A group has several only while it receives a snapshot, or after a crash in that.
+    pub fn spaces(self: &Arc<Self>, group: GroupId) -> io::Result<Vec<Space>> {
+        let names = self.database.list_keyspace_names();
+        let own = names.iter().filter(|name| parse_name(name).is_some_and(|(owner, _)| owner == group));
+        own.map(|name| self.space(group, name)).collect()
+    }
+
+    pub fn new_space(self: &Arc<Self>, group: GroupId) -> io::Result<Space> {
+        self.space(group, &format!("{group}-{}", self.next_generation.fetch_add(1, Relaxed)))
+    }
+
+    fn space(self: &Arc<Self>, group: GroupId, name: &str) -> io::Result<Space> {
+        let options = || {
+            let blobs = KvSeparationOptions::default().separation_threshold(BLOB_BYTES);
+            // Filters and indexes in small parts that come and go with the cache, so that stored rows cost no memory.
+            KeyspaceCreateOptions::default()
+                .with_kv_separation(Some(blobs.compression(CompressionType::None)))
+                .filter_block_partitioning_policy(PartitioningPolicy::all(true))
+                .index_block_partitioning_policy(PartitioningPolicy::all(true))
+                .filter_block_pinning_policy(PinningPolicy::all(false))
+                .index_block_pinning_policy(PinningPolicy::all(false))
+        };
+        let keyspace = self.database.keyspace(name, options).map_err(to_io).map_err(at(self.dir.display()))?;
+        Ok(Space { store: self.clone(), group, keyspace })
+    }
+}
+
+impl Space {
+    pub fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+        // Through a view, which keeps compaction from dropping the files that the read has chosen.
+        let value = fjall::Readable::get(&self.view(), &self.keyspace, key);
+        Ok(value.map_err(|error| self.error(error))?.map(Bytes::from))
+    }
+
+    /// Stores `rows`, which are in order, durably and all at once. A row without a value is removed.
+    pub fn ingest(&self, rows: impl Iterator<Item = io::Result<(Bytes, Option<Bytes>)>>) -> io::Result<()> {
+        let mut ingestion = self.keyspace.start_ingestion().map_err(|error| self.error(error))?;
+        for row in rows {
+            let written = match row? {
+                (key, Some(value)) => ingestion.write(key, value),
+                (key, None) => ingestion.write_tombstone(key),
+            };
+            written.map_err(|error| self.error(error))?;
+        }
+        ingestion.finish().map_err(|error| self.error(error))
+    }
+
+    /// Merges files until fjall sees nothing more to gain.
+    pub fn compact(&self, stop: impl Fn() -> bool) -> io::Result<()> {
+        let (tree, strategy) = (&self.keyspace.tree, &self.keyspace.config.compaction_strategy);
+        loop {
+            let before = tree.current_version().id();
+            let unread = self.store.database.supervisor.snapshot_tracker.get_seqno_safe_to_gc();
+            tree.compact(strategy.clone(), unread).map_err(|error| self.error(error.into()))?;
+            if tree.current_version().id() == before || stop() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The files go when the last reader lets go of them.
+    pub fn delete(&self) -> io::Result<()> {
+        manifest::announce_deletion(&self.store.dir, self.keyspace.id())?;
+        self.store.database.delete_keyspace(self.keyspace.clone()).map_err(|error| self.error(error))
+    }
+
+    fn view(&self) -> fjall::Snapshot {
+        self.store.database.snapshot()
+    }
+
+    #[cold]
+    fn error(&self, error: fjall::Error) -> io::Error {
+        at(format_args!("{} in {}", group_name(self.group), self.keyspace.path().display()))(to_io(error))
+    }
+}
+
+fn open_database(dir: &Path) -> io::Result<Database> {
+    // No workers: one that met a full disk would poison the database for good. `Space::compact` does their job.
+    let builder = Database::builder(dir).worker_threads_unchecked(0);
+    builder.cache_size(CACHE_BYTES).max_cached_files(Some(OPEN_FILES)).open().map_err(to_io).map_err(at(dir.display()))
+}
+
+fn parse_name(name: &str) -> Option<(GroupId, u64)> {
+    let (group, generation) = name.split_once('-')?;
+    group.parse().ok().zip(generation.parse().ok())
+}
+
+fn to_io(error: fjall::Error) -> io::Error {
+    match error {
+        fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => match error.kind() {
+            // A file that the lists name, or a place in one.
+            io::ErrorKind::NotFound | io::ErrorKind::InvalidInput => damage(error),
+            _ => error,
+        },
+        fjall::Error::Locked | fjall::Error::Poisoned | fjall::Error::KeyspaceDeleted => io::Error::other(error),
+        fjall::Error::Storage(fjall::LsmError::ChecksumMismatch { .. }) => damage("a block fails its checksum"),
+        error => damage(format_args!("a file is cut or changed ({error})")),
+    }
+}
