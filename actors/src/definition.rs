@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use fascicle_capsule::policy::Policy;
 use fascicle_engine::{Demo, Engine, RetryPolicy, ThinkingBudgets, ThinkingLevel};
 use fascicle_wire::payload::{AgentError, QueueMode, ThreadSettings, ToolExecution};
 use fascicle_wire::{Code, Fault};
@@ -38,6 +39,8 @@ pub struct Definition {
     pub retry: RetryPolicy,
     /// Each is charged for every model call, and any that is spent stops the next.
     pub budgets: Vec<Arc<Budget>>,
+    /// What requests and parents have taken away from the folder's policy.
+    pub narrowings: Vec<Policy>,
     /// Routes calls to one provider cache. By default it is the thread's id.
     pub session_id: Option<String>,
     /// The folder that it was loaded from.
@@ -114,6 +117,7 @@ impl Definition {
             limits: Limits::default(),
             retry: RetryPolicy::default(),
             budgets: Vec::new(),
+            narrowings: Vec::new(),
             session_id: None,
             folder: None,
         }

@@ -12,6 +12,7 @@
 mod agent_loop;
 mod alarms;
 mod billing;
+pub mod capsule;
 mod control;
 mod definition;
 mod extension;

@@ -118,6 +118,8 @@ async fn prepare(invocation: &Invocation) -> Result<Option<InputQueued>, Halt> {
         (open.prompt.as_ref().map(|prompt| prompt.input.clone()), open.max_cost_usd, open.billing.nano_usd())
     })?;
     let mut agent = Definition::clone(&invocation.agent());
+    let narrowing = invocation.step(|steps| steps.open().policy.clone())?;
+    agent.narrowings.extend(narrowing.map(|policy| policy.decode()).transpose()?);
     // A nested invocation has its parent's budget already.
     let own_limit = agent.limits.cost_usd.filter(|_| !invocation.is_nested());
     if let Some(limit) = own_limit.into_iter().chain(max_cost_usd).reduce(f64::min) {

@@ -85,6 +85,8 @@ pub struct SendMessage {
     pub custom: Option<Custom>,
     /// What its invocation may spend, within the agent's own limit.
     pub max_cost_usd: Option<f64>,
+    /// Narrows the agent's policy for its invocation. It has the form of `[policy]`.
+    pub policy: Option<Json>,
 }
 
 impl<T: Into<String>> From<T> for SendMessage {

@@ -10,6 +10,7 @@ function isTool(value: unknown): value is Fascicle.Tool<unknown> {
 }
 
 export async function perform(job: AuthorJob, run: number): Promise<unknown> {
+  if (job.kind === "parse") return native.declarations(job.source);
   // A module runs once under each name, and a script must run each time.
   const module = await import(job.kind === "script" ? `${job.source}?${run}` : job.source);
   if (job.kind === "describe") return manifest(job.source, module);

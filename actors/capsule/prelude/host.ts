@@ -52,17 +52,35 @@ export function enter(run?: Run): void {
 const { stringify } = JSON;
 
 export function send(message: object): void {
+  flush();
   native.send(stringify(message, (_, value) => (typeof value === "bigint" ? `${value}` : value)));
+}
+
+/** A burst of output becomes few entries. What follows a silence leaves at once. */
+const BURST_MS = 10;
+const PIECE = 65536;
+let held = { run: 0, stream: "", text: "" };
+let flushedAt = -BURST_MS;
+
+export function flush(): void {
+  const { text } = held;
+  held.text = "";
+  for (let at = 0, end = 0; at < text.length; at = end) {
+    end = at + PIECE + Number((text.codePointAt(at + PIECE - 1) ?? 0) > 0xffff);
+    native.send(stringify({ print: { ...held, text: text.slice(at, end) } }));
+    flushedAt = performance.now();
+  }
 }
 
 /** What is printed between commands is kept, within a bound, for the next one. */
 export function print(stream: "stdout" | "stderr", text: string): void {
-  if (!context.run) context.unheard = (context.unheard + text).slice(-16384);
-  else for (let at = 0; at < text.length; ) {
-    const end = at + 65536 + Number((text.codePointAt(at + 65535) ?? 0) > 0xffff);
-    send({ print: { run: context.run.id, stream, text: text.slice(at, end) } });
-    at = end;
+  if (!context.run) {
+    context.unheard = (context.unheard + text).slice(-PIECE);
+    return;
   }
+  if (held.run !== context.run.id || held.stream !== stream) flush();
+  held = { run: context.run.id, stream, text: held.text + text };
+  if (held.text.length >= PIECE || performance.now() - flushedAt >= BURST_MS) flush();
 }
 
 export function release(pending: Pending): void {

@@ -1,12 +1,12 @@
 // The event loop's JavaScript half: jobs, timers, `console`, and the list of globals.
 
-import { call, calls, context, enter, native, print, type Run, release, runs, send } from "./host";
+import { call, calls, context, enter, flush, native, print, type Run, release, runs, send } from "./host";
 
 type Command = { kind: "command"; code: string; modules: Record<string, string[]> };
 export type AuthorJob =
   | { kind: "call"; source: string; export: string; args: unknown[] }
   | { kind: "script"; source: string; args: unknown }
-  | { kind: "describe"; source: string };
+  | { kind: "describe" | "parse"; source: string };
 
 /** The globals that each prelude file exports. A file is compiled when one of them is first read. */
 const GLOBALS = {
@@ -63,6 +63,7 @@ Object.assign(scope, {
 });
 
 function describe(error: unknown): string {
+  flush();
   // With no memory left for an error, the engine throws null.
   if (error === null) native.outOfMemory("");
   if (!(error instanceof Error)) return `Uncaught ${format([error])}`;
@@ -161,6 +162,7 @@ export function settle(): number | undefined {
       fail(run, `the result cannot be turned into JSON: ${describe(error)}`);
     }
   }
+  flush();
   const due = nextTimer();
   return due && Math.max(0, due[1].at - now());
 }

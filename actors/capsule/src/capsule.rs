@@ -40,6 +40,8 @@ pub enum Error {
     Exposes { workspace: PathBuf, hidden: PathBuf },
     #[error("{0}")]
     Refused(String),
+    #[error("the lease has lapsed, so no command starts")]
+    Lapsed,
     #[error("the capsule has stopped")]
     Stopped,
     #[error("the capsule could not start a process: {0}")]
@@ -91,10 +93,15 @@ impl Capsule {
         self.supervisor.try_lock().is_ok_and(|mut supervisor| matches!(supervisor.try_wait(), Ok(None)))
     }
 
+    /// Has every process killed, and does not wait for it.
+    pub fn kill(&self) {
+        // It fails only if the supervisor is already gone.
+        let _ = rustix::net::shutdown(self.lifeline.get_ref(), rustix::net::Shutdown::Both);
+    }
+
     /// Kills every process, and returns once they are gone.
     pub async fn stop(&self) {
-        // Either fails only if the supervisor is already gone.
-        let _ = rustix::net::shutdown(self.lifeline.get_ref(), rustix::net::Shutdown::Both);
+        self.kill();
         let _ = self.supervisor.lock().await.wait().await;
     }
 
@@ -109,6 +116,7 @@ impl Capsule {
         match next_status(&status).await {
             Some(Status::Started { pid, tier }) => Ok(Supervised { pid, tier, status }),
             Some(Status::Failed(reason)) => Err(Error::Refused(reason)),
+            Some(Status::Lapsed) => Err(Error::Lapsed),
             _ => Err(Error::Stopped),
         }
     }

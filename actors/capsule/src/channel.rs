@@ -39,6 +39,7 @@ pub enum Request {
 pub enum Status {
     Started { pid: i32, tier: Tier },
     Failed(String),
+    Lapsed,
     Exited(Exit),
 }
 

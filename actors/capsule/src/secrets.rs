@@ -12,11 +12,11 @@ const MIN_SECRET_BYTES: usize = 8;
 pub struct Secrets(Arc<[(String, String)]>);
 
 impl Secrets {
-    pub fn new<'a>(variables: impl IntoIterator<Item = (&'a String, &'a String)>) -> Self {
+    pub fn new<'a>(variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         let mut secrets = Vec::new();
         for (key, value) in variables.into_iter().filter(|(_, value)| value.len() >= MIN_SECRET_BYTES) {
             // A value with quotes or newlines looks different once it has been printed as part of an object.
-            let json = Value::from(value.as_str()).to_string();
+            let json = Value::from(value).to_string();
             secrets.extend([value, &json[1..json.len() - 1]].map(|text| (text.to_owned(), format!("[secret:{key}]"))));
         }
         secrets.dedup();
@@ -96,8 +96,6 @@ impl Masker {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
     use serde_json::json;
 
     use super::*;
@@ -105,7 +103,7 @@ mod tests {
     fn secrets() -> Secrets {
         let variables =
             [("A", "sécret-1"), ("B", "sécret-1-longer"), ("C", "two\nlines\n"), ("N", "12345678"), ("S", "s")];
-        Secrets::new(&BTreeMap::from(variables.map(|(key, value)| (key.to_owned(), value.to_owned()))))
+        Secrets::new(variables)
     }
 
     #[test]

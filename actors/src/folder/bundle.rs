@@ -23,7 +23,7 @@ const MAX_DEPTH: usize = 32;
 const FILES: [&str; 4] = [CONFIG_FILE, SYSTEM_FILE, "hooks.ts", "package.json"];
 const FOLDERS: [&str; 6] = ["tools", "pathways", "middleware", "scripts", "lib", PACKAGES];
 const PACKAGES: &str = "node_modules";
-/// A package's code is all that a capsule loads of it.
+/// A package's code, and its declarations in `.d.ts` files, are all that a capsule loads of it.
 const PACKAGE_EXTENSIONS: [&str; 3] = ["js", "mjs", "json"];
 
 /// Files by their paths, with `/` between the parts. Its JSON form maps each path to base64. It never holds `.env`.
@@ -124,7 +124,7 @@ impl Reader<'_> {
             let mut names = self.list(&path)?.into_iter().filter(|name| !name.starts_with('.'));
             return names.try_for_each(|name| self.add(format!("{path}/{name}"), depth + 1));
         }
-        let is_code = path.rsplit_once('.').is_some_and(|(_, extension)| PACKAGE_EXTENSIONS.contains(&extension));
+        let is_code = path.ends_with(".d.ts") || path.rsplit_once('.').is_some_and(|(_, extension)| PACKAGE_EXTENSIONS.contains(&extension));
         if metadata.is_file() && (is_code || !path.starts_with(PACKAGES)) {
             let content = self.read_file(&path)?;
             self.bundle.files.insert(path, content.into());

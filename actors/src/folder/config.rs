@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use fascicle_capsule::policy::Policy;
 use fascicle_engine::EngineConfig;
 use serde::Deserialize;
 use toml::de::{DeTable, DeValue};
 
 use super::{CONFIG_FILE, FolderError};
+use crate::capsule::CapsuleConfig;
 use crate::{DEFAULT_ENGINE, Limits, LoopOptions};
 
 const NAME_BYTES: usize = 64;
@@ -26,7 +28,9 @@ pub struct AgentConfig {
     #[serde(default)]
     pub env: EnvConfig,
     #[serde(default)]
-    pub policy: toml::Table,
+    pub policy: Policy,
+    #[serde(default)]
+    pub capsule: CapsuleConfig,
 }
 
 /// `[env]`: what commands get besides `.env`.
@@ -50,7 +54,7 @@ impl AgentConfig {
                 None => problem,
             }
         })?;
-        match config.problem() {
+        match config.problem().or_else(|| config.capsule.problem()) {
             Some((keys, problem)) => Err(error_at(source, keys, problem)),
             None => Ok(config),
         }

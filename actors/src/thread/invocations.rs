@@ -81,6 +81,11 @@ impl Thread {
         invocation
     }
 
+    /// The Pathway of a running invocation, for children that must die with it.
+    pub(crate) fn pathway_actor(&self, id: &str) -> Option<ActorCell> {
+        self.lock().running.iter().find(|running| running.invocation.id() == id).map(|running| running.actor.clone())
+    }
+
     /// Starts an invocation inside `parent`, past the queue.
     pub(crate) fn nest(
         &self,

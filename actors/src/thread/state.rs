@@ -52,6 +52,7 @@ pub(crate) struct Open {
     pub prompt: Option<Queued>,
     pub max_cost_usd: Option<f64>,
     pub overrides: Option<Box<payload::Overrides>>,
+    pub policy: Option<fascicle_wire::Json>,
     /// Used in place of the thread's.
     isolated: Option<Conversation>,
     /// The log shows that it was being cancelled.
@@ -209,6 +210,7 @@ impl State {
         let open = Open {
             started_ms,
             origin: self.open.first().map_or(seq, |outermost| outermost.origin),
+            policy: prompt.as_ref().and_then(|prompt| prompt.input.policy.clone()),
             max_cost_usd: prompt.as_ref().and_then(|prompt| prompt.input.max_cost_usd),
             overrides: prompt.as_ref().and_then(|prompt| prompt.input.overrides.clone()),
             prompt,

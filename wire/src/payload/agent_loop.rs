@@ -48,6 +48,8 @@ shapes! {
         max_cost_usd: f64,
         overrides: Box<Overrides>,
         client: Box<ClientMessage>,
+        /// Narrows the agent's policy for its invocation.
+        policy: Json,
     }
 
     /// What a message sets for its own invocation.

@@ -174,7 +174,9 @@ impl Supervisor {
         let Some(status) = fds.next() else { return };
         let mut ward = Ward { status, place: Place::Launching, abandoned: false, reason: None };
         self.next_id += 1;
+        let has_lease = self.lease.as_ref().is_none_or(|lease| matches!(lease.standing(), Standing::Valid(_)));
         let started = match (request, fds.as_slice()) {
+            (Request::Spawn, _) if !has_lease => return ward.tell(Status::Lapsed),
             (Request::Spawn, fds) => self.launch(self.next_id, fds),
             (Request::Worker(role), [socket]) => self.fork_worker(role, socket, &mut ward),
             _ => Err("too many open files".to_owned()),
@@ -186,9 +188,6 @@ impl Supervisor {
     }
 
     fn launch(&mut self, id: u64, fds: &[OwnedFd]) -> Result<(), String> {
-        if self.lease.as_ref().is_some_and(|lease| !matches!(lease.standing(), Standing::Valid(_))) {
-            return Err("this node's lease on the thread has lapsed, so it starts no command".to_owned());
-        }
         let launcher = match &mut self.launcher {
             Some(launcher) => launcher,
             none => none.insert(Launcher::start(&self.config)?),

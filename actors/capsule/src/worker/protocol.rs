@@ -31,6 +31,8 @@ pub enum Job {
     Call { source: String, export: String, args: Vec<Value> },
     /// Runs a file anew, then its default export if that is a function.
     Script { source: String, args: Value },
+    /// Checks a file's syntax, and does not run it.
+    Parse { source: String },
     /// Loads a module. The result is its [`Manifest`].
     Describe { source: String },
 }

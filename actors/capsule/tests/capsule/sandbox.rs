@@ -158,7 +158,7 @@ async fn a_lapsed_lease_freezes_commands_and_a_lost_one_kills_them() {
         let process = spawn(&capsule, "exec sleep 600").await;
         lease.renew(Duration::ZERO, long).unwrap();
         until("it is frozen", || rig.processes() == ['T']).await;
-        assert!(matches!(capsule.spawn(Spawn::default()).await, Err(Error::Refused(_))));
+        assert!(matches!(capsule.spawn(Spawn::default()).await, Err(Error::Lapsed)));
         lease.renew(long, long).unwrap();
         until("it has thawed", || rig.processes() == ['S']).await;
         lease.renew(Duration::ZERO, Duration::ZERO).unwrap();

@@ -99,6 +99,8 @@ async fn an_aborted_command_keeps_the_scope() {
     for endless in
         ["while (true) {}", "for (;;) await 0", "await 0; try { for (;;); } catch {}", "await new Promise(() => {})"]
     {
+        // Output that follows a silence leaves at once.
+        eval(&worker, "await new Promise((done) => setTimeout(done, 20))").await;
         let mut run = begin(&worker, &format!("var kept = {endless:?}; console.log('on')\n{endless}")).await;
         assert!(matches!(run.next().await, RunEvent::Output(..)));
         run.abort().await;
