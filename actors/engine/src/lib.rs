@@ -37,6 +37,7 @@ pub use engine::{Engine, EventStream};
 pub use error::{EngineError, ErrorKind};
 pub use estimate::{estimate_message, estimate_request, estimate_text};
 pub use event::{Answer, Event, Finish, StopReason};
+pub use http::http_client;
 pub use message::{Assistant, Media, Message, Opaque, Part, Source, ToolCall, ToolResult};
 pub use proxy::Proxy;
 pub use request::{Request, Secret, ThinkingBudgets, ThinkingLevel, ToolSpec};

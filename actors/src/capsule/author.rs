@@ -21,7 +21,8 @@ use crate::{BoxError, ContextMessage, Definition, Halt, Hooks, Invocation, Pathw
 pub const SCRIPT_PREFIX: &str = "script:";
 
 pub(super) const HOOKS_SOURCE: &str = "./hooks.ts";
-pub(super) const HOOKS: [&str; 5] = ["transformContext", "convertToLlm", "getApiKey", "beforeToolCall", "afterToolCall"];
+pub(super) const HOOKS: [&str; 5] =
+    ["transformContext", "convertToLlm", "getApiKey", "beforeToolCall", "afterToolCall"];
 
 pub(super) fn equip(kit: &Kit, agent: &mut Definition) {
     let pathways = kit.code.pathways.iter().map(|(route, source)| (route.clone(), source));
@@ -35,7 +36,13 @@ pub(super) fn equip(kit: &Kit, agent: &mut Definition) {
 }
 
 impl Kit {
-    async fn call(&self, invocation: &Invocation, source: &str, export: &str, argument: Value) -> Result<Value, String> {
+    async fn call(
+        &self,
+        invocation: &Invocation,
+        source: &str,
+        export: &str,
+        argument: Value,
+    ) -> Result<Value, String> {
         let job = Job::Call { source: source.to_owned(), export: export.to_owned(), args: vec![argument] };
         self.command(invocation, &format!("{source}: {export}")).run_author(job).await
     }
@@ -90,10 +97,16 @@ impl AuthorHooks {
         let secrets = self.0.folder.secrets();
         // A key goes to the provider alone. All else reaches the log or the model.
         let result = if hook == "getApiKey" { result } else { secrets.mask_json(&result) };
-        serde_json::from_value(result).map_err(|error| secrets.mask(&format!("hooks.ts: the result of {hook}: {error}")))
+        serde_json::from_value(result)
+            .map_err(|error| secrets.mask(&format!("hooks.ts: the result of {hook}: {error}")))
     }
 
-    async fn rewrite(&self, invocation: &Invocation, hook: &str, messages: &mut Vec<ContextMessage>) -> Result<(), Halt> {
+    async fn rewrite(
+        &self,
+        invocation: &Invocation,
+        hook: &str,
+        messages: &mut Vec<ContextMessage>,
+    ) -> Result<(), Halt> {
         if let Some(rewritten) = self.call(invocation, hook, || json!(messages)).await.map_err(Halt::failed)? {
             *messages = rewritten;
         }
@@ -177,14 +190,21 @@ impl Hooks for AuthorHooks {
     async fn before_tool_call(&self, call: &ToolContext, arguments: &mut Value) -> Result<(), BoxError> {
         let asked = || json!({ "tool": call.tool, "callId": call.call_id, "args": arguments });
         match self.call(&call.invocation, "beforeToolCall", asked).await? {
-            Some(BeforeCall { block: true, reason, .. }) => return Err(reason.unwrap_or("the call was blocked".into()).into()),
+            Some(BeforeCall { block: true, reason, .. }) => {
+                return Err(reason.unwrap_or("the call was blocked".into()).into());
+            }
             Some(BeforeCall { args: Some(args), .. }) => *arguments = args,
             _ => {}
         }
         Ok(())
     }
 
-    async fn after_tool_call(&self, call: &ToolContext, arguments: &Value, output: &mut ToolOutput) -> Result<(), BoxError> {
+    async fn after_tool_call(
+        &self,
+        call: &ToolContext,
+        arguments: &Value,
+        output: &mut ToolOutput,
+    ) -> Result<(), BoxError> {
         // The hook could not run, and its failure would replace what the cancelled call handed in.
         if call.invocation.is_cancelled() {
             return Ok(());

@@ -96,14 +96,21 @@ impl<'a> Followed<'a> {
         let (invocation, _pause) = (command.invocation(), command.pause());
         let after = invocation.thread().committed().await.map_err(text)?;
         let nested = invocation.nest(nest).map_err(text)?;
-        let filter = Filter { without_deltas: !with_deltas, invocation: Some(nested.invocation.id().to_owned()) };
-        let read = Read { thread: invocation.thread().id().to_owned(), after, filter, max_entries: 256, max_bytes: 1 << 20 };
+        let filter = Filter {
+            without_deltas: !with_deltas,
+            invocation: Some(nested.invocation.id().to_owned()),
+            ..Filter::default()
+        };
+        let read =
+            Read { thread: invocation.thread().id().to_owned(), after, filter, max_entries: 256, max_bytes: 1 << 20 };
         Ok(Self { nested, read: Some(read), _pause })
     }
 
     /// `None` after its ending.
     async fn next(&mut self) -> Result<Option<Vec<Entry>>, String> {
-        let (journal, Some(read)) = (self.nested.invocation.thread().journal(), &mut self.read) else { return Ok(None) };
+        let (journal, Some(read)) = (self.nested.invocation.thread().journal(), &mut self.read) else {
+            return Ok(None);
+        };
         journal.wait_past(&read.thread, read.after).await.map_err(text)?;
         let slice = journal.read(read.clone()).await.map_err(text)?;
         let entries = slice.runs.iter().flat_map(|run| run.entries(&read.thread));

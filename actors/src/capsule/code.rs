@@ -191,7 +191,9 @@ impl Inspector {
             loop {
                 match run.next().await {
                     RunEvent::Output(..) => {}
-                    RunEvent::Call(call) => call.reply.finish(Err("call it in a function, not as the file loads".into())),
+                    RunEvent::Call(call) => {
+                        call.reply.finish(Err("call it in a function, not as the file loads".into()))
+                    }
                     RunEvent::Done(result) => return result,
                 }
             }

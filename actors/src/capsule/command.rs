@@ -59,11 +59,22 @@ impl Drop for Pause<'_> {
 }
 
 impl Command {
-    pub(super) fn new(kit: &Kit, invocation: &Invocation, tool: Option<&ToolContext>, lang: Lang, code: &str) -> Arc<Self> {
+    pub(super) fn new(
+        kit: &Kit,
+        invocation: &Invocation,
+        tool: Option<&ToolContext>,
+        lang: Lang,
+        code: &str,
+    ) -> Arc<Self> {
         let id = format!("cmd_{}", tool.map_or_else(random_id, ToolContext::key));
         let (secrets, settings) = (kit.folder.secrets(), &kit.folder.config.capsule);
         Arc::new(Self {
-            opening: Mutex::new(Some(CapsuleStdin { command_id: id.clone(), lang, code: secrets.mask(code), cwd: None })),
+            opening: Mutex::new(Some(CapsuleStdin {
+                command_id: id.clone(),
+                lang,
+                code: secrets.mask(code),
+                cwd: None,
+            })),
             recorder: Mutex::new(Recorder::new(&secrets, settings.output_bytes, settings.result_bytes)),
             kit: kit.clone(),
             secrets,
@@ -130,7 +141,9 @@ impl Command {
     pub(super) async fn explain(&self, cut: Cut) -> String {
         match cut {
             Cut::Cancelled => "the command was cancelled".to_owned(),
-            Cut::Overdue(limit) => self.fail(format!("the command passed its time limit of {limit:?} and was stopped")).await,
+            Cut::Overdue(limit) => {
+                self.fail(format!("the command passed its time limit of {limit:?} and was stopped")).await
+            }
         }
     }
 
@@ -193,7 +206,10 @@ impl Command {
                 call.args = args.iter().take(16).map(|argument| self.traced(argument)).collect();
                 calls.push(CapsuleCall { error: Some("the command ended before this call did".into()), ..call });
             } else if place == MAX_TRACED_CALLS {
-                calls.push(CapsuleCall { error: Some("the trace is cut here: there were too many calls".into()), ..call });
+                calls.push(CapsuleCall {
+                    error: Some("the trace is cut here: there were too many calls".into()),
+                    ..call
+                });
             }
             place
         };
@@ -229,7 +245,7 @@ impl Command {
 
     pub(super) async fn ready(&self) -> Result<(), String> {
         // The call of a tool is an intent that has committed already.
-        if self.tool.is_some() && self.opening.lock().is_none() && *self.pauses.borrow() == 0 && self.has_lease() {
+        if self.tool.is_some() && self.opening.lock().is_none() && self.has_lease() {
             return Ok(());
         }
         self.write(Change::default()).await?;
@@ -302,7 +318,14 @@ impl Command {
         }
     }
 
-    async fn refuse(&self, action: Action<'_>, call: [&str; 2], args: &[Value], proc_id: Option<&str>, why: String) -> String {
+    async fn refuse(
+        &self,
+        action: Action<'_>,
+        call: [&str; 2],
+        args: &[Value],
+        proc_id: Option<&str>,
+        why: String,
+    ) -> String {
         let error = format!("denied by policy: {why}");
         let entry = match action {
             Action::Proc(line) => Payload::ProcDenied(ProcDenied {

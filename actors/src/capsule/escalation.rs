@@ -93,7 +93,8 @@ impl Session {
         let answered = match tokio::time::timeout(patience, &mut answer).await {
             Ok(answered) => answered,
             Err(_) => {
-                let expired = Decision { allow: false, by: "expiry".into(), reason: Some("nobody answered in time".into()) };
+                let expired =
+                    Decision { allow: false, by: "expiry".into(), reason: Some("nobody answered in time".into()) };
                 self.settle(&mut *self.escalations.0.lock().await, &id, expired).await?;
                 answer.await
             }
@@ -152,7 +153,11 @@ impl Session {
 
     pub(super) async fn recover_escalations(&self) -> Result<(), Fault> {
         let pending: Vec<Escalation> = self.read_notes(Table::Escalation, "").await?;
-        self.escalations.0.lock().await.extend(pending.into_iter().map(|asked| (asked.escalation_id.clone(), (asked, None))));
+        self.escalations
+            .0
+            .lock()
+            .await
+            .extend(pending.into_iter().map(|asked| (asked.escalation_id.clone(), (asked, None))));
         self.cancel_escalations(|asked| !asked.durable, "its command died with its node").await;
         Ok(())
     }

@@ -24,20 +24,22 @@ struct Request {
 pub(super) async fn fetch(command: &Command, args: Vec<Value>) -> Result<Value, String> {
     let (url, Request { method, mut headers, body, redirect }): (String, Request) = arguments(args)?;
     let mut url = Url::parse(&url).map_err(|error| format!("{url:?} is not a URL: {error}"))?;
-    let (mut method, mut body) = (Method::from_bytes(method.as_bytes()).map_err(text)?, BASE64.decode(body).map_err(text)?);
+    let (mut method, mut body) =
+        (Method::from_bytes(method.as_bytes()).map_err(text)?, BASE64.decode(body).map_err(text)?);
     for _ in 0..=MAX_REDIRECTS {
         let host = url.host_str().filter(|_| ["http", "https"].contains(&url.scheme()));
         let host = host.ok_or("fetch takes only http and https URLs")?.trim_end_matches('.');
         let shown = [json!(url.as_str()), json!({ "method": method.as_str(), "body": String::from_utf8_lossy(&body) })];
         command.permit(Action::Network(host), ["network", "fetch"], &shown).await?;
-        let mut request = fascicle_engine::http_client(&url)?.request(method.clone(), url.clone());
+        let mut request = fascicle_engine::http_client(&url).await.map_err(text)?.request(method.clone(), url.clone());
         request = headers.iter().fold(request, |request, (name, value)| request.header(name, value));
         if !body.is_empty() {
             request = request.body(body.clone());
         }
         let response = request.send().await.map_err(|error| explain(&error))?;
         let location = response.headers().get(LOCATION).and_then(|location| url.join(location.to_str().ok()?).ok());
-        let Some(next) = location.filter(|_| response.status().is_redirection() && redirect.as_deref() != Some("manual"))
+        let Some(next) =
+            location.filter(|_| response.status().is_redirection() && redirect.as_deref() != Some("manual"))
         else {
             return read(response).await;
         };
@@ -63,7 +65,8 @@ async fn read(mut response: reqwest::Response) -> Result<Value, String> {
         }
         body.extend(chunk);
     }
-    let headers = response.headers().iter().map(|(name, value)| (name.as_str(), String::from_utf8_lossy(value.as_bytes())));
+    let headers =
+        response.headers().iter().map(|(name, value)| (name.as_str(), String::from_utf8_lossy(value.as_bytes())));
     Ok(json!({
         "status": response.status().as_u16(),
         "statusText": response.status().canonical_reason().unwrap_or_default(),

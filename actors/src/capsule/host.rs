@@ -23,7 +23,13 @@ pub trait HostCalls: Send + Sync {
     /// `method` is what follows the dot. Send the items of a stream with `reply`. An error is thrown in the code.
     ///
     /// The future is dropped when the code stops reading, and when its command ends.
-    async fn call(&self, command: &Arc<Command>, method: &str, args: Vec<Value>, reply: &Reply) -> Result<Value, String>;
+    async fn call(
+        &self,
+        command: &Arc<Command>,
+        method: &str,
+        args: Vec<Value>,
+        reply: &Reply,
+    ) -> Result<Value, String>;
 
     /// Lines for the description of the `typescript` tool, if the policy leaves the model any use for this global.
     fn describe(&self, _permissions: &Permissions) -> Option<String> {
@@ -38,7 +44,13 @@ pub fn arguments<T: DeserializeOwned>(args: Vec<Value>) -> Result<T, String> {
 
 impl Command {
     /// Runs a job to its end, or until the command is cut short.
-    pub(super) async fn run_job(self: &Arc<Self>, live: &Arc<Live>, role: Role, job: Job, cwd: &Path) -> Result<Value, String> {
+    pub(super) async fn run_job(
+        self: &Arc<Self>,
+        live: &Arc<Live>,
+        role: Role,
+        job: Job,
+        cwd: &Path,
+    ) -> Result<Value, String> {
         let worker = live.worker(role).await?;
         let mut run = worker.run(job, cwd).await;
         let result = tokio::select! {
@@ -100,7 +112,13 @@ impl Command {
         reply.finish(result);
     }
 
-    async fn dispatch(self: &Arc<Self>, live: &Arc<Live>, method: &str, args: Vec<Value>, reply: &Reply) -> Result<Value, String> {
+    async fn dispatch(
+        self: &Arc<Self>,
+        live: &Arc<Live>,
+        method: &str,
+        args: Vec<Value>,
+        reply: &Reply,
+    ) -> Result<Value, String> {
         match method.split_once('.').unwrap_or((method, "")) {
             ("process", "run") => proc::run(self, live, args).await,
             ("process", "kill" | "stdin") => self.kit.session.procs.signal(args),

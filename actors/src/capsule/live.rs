@@ -211,8 +211,9 @@ impl Actor for CapsuleActor {
         event: SupervisionEvent,
         live: &mut Running,
     ) -> Result<(), ActorProcessingErr> {
-        if let (SupervisionEvent::ActorFailed(child, error), Some(session)) = (&event, self.session.upgrade())
-            && let Some(proc) = session.procs.run_by(child)
+        let failure = if let SupervisionEvent::ActorFailed(child, error) = event { Some((child, error)) } else { None };
+        if let (Some((child, error)), Some(session)) = (failure, self.session.upgrade())
+            && let Some(proc) = session.procs.run_by(&child)
         {
             proc.record_exit(&session.thread, &Exit::killed(format!("its actor failed: {error}"))).await;
         }

@@ -29,8 +29,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use fascicle_capsule::{Lease, Spawn};
 pub use fascicle_capsule::{DECLARATIONS, Reply, Sandbox, Tier, dispatch, policy};
+use fascicle_capsule::{Lease, Spawn};
 use fascicle_wire::Fault;
 use parking_lot::Mutex;
 

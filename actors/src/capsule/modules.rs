@@ -15,8 +15,19 @@ use crate::{Change, Invocation};
 const MAX_INSTALLED: usize = 64;
 
 /// Globals that a module would hide.
-const TAKEN: &[&str] =
-    &["axon", "console", "council", "crypto", "doc", "fetch", "native", "process", "read_session", "subagent", "workspace"];
+const TAKEN: &[&str] = &[
+    "axon",
+    "console",
+    "council",
+    "crypto",
+    "doc",
+    "fetch",
+    "native",
+    "process",
+    "read_session",
+    "subagent",
+    "workspace",
+];
 
 /// By name, each with its source.
 pub(super) type Modules = BTreeMap<String, (String, Manifest)>;
@@ -26,11 +37,14 @@ pub(super) fn check(name: &str, manifest: &Manifest, others: &Modules) -> Result
     let is_identifier = name.starts_with(|first: char| first.is_ascii_alphabetic())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     if !is_identifier || TAKEN.contains(&name) {
-        return Err(format!("{name:?} cannot be the name of a global; use letters, digits and `_`, and no built-in name"));
+        return Err(format!(
+            "{name:?} cannot be the name of a global; use letters, digits and `_`, and no built-in name"
+        ));
     }
     for export in &manifest.exports {
         let Some(spec) = tools::spec(export) else { continue };
-        let mut other_tools = others.values().flat_map(|(_, other)| &other.exports).filter(|other| other.tool.is_some());
+        let mut other_tools =
+            others.values().flat_map(|(_, other)| &other.exports).filter(|other| other.tool.is_some());
         if tools::BUILT_IN.contains(&spec.name.as_str()) || other_tools.any(|other| other.name == spec.name) {
             return Err(format!("there is already a tool named {:?}", spec.name));
         }
@@ -41,7 +55,8 @@ pub(super) fn check(name: &str, manifest: &Manifest, others: &Modules) -> Result
 
 fn manifest_entry(module: &str, manifest: &Manifest) -> CapsuleManifest {
     let exports = manifest.exports.iter().cloned();
-    let exports = exports.map(|export| Export { name: export.name, declaration: export.declaration, jsdoc: export.jsdoc });
+    let exports =
+        exports.map(|export| Export { name: export.name, declaration: export.declaration, jsdoc: export.jsdoc });
     CapsuleManifest { module: module.to_owned(), exports: exports.collect(), description: manifest.description.clone() }
 }
 
@@ -50,7 +65,8 @@ impl Record {
     fn announce(&mut self, module: &str, manifest: &Manifest) -> Option<NewEntry> {
         let entry = manifest_entry(module, manifest);
         let mark = digest([serde_json::json!(entry).to_string().as_bytes()]);
-        (self.announced.insert(module.to_owned(), mark.clone()) != Some(mark)).then(|| Payload::CapsuleManifest(entry).into())
+        (self.announced.insert(module.to_owned(), mark.clone()) != Some(mark))
+            .then(|| Payload::CapsuleManifest(entry).into())
     }
 }
 
@@ -67,14 +83,17 @@ impl Kit {
         let mut modules = self.modules().await?;
         let mut record = self.session.record().await?;
         let mut changed = record.clone();
-        let entries: Vec<_> = modules.iter().filter_map(|(name, (_, manifest))| changed.announce(name, manifest)).collect();
+        let entries: Vec<_> =
+            modules.iter().filter_map(|(name, (_, manifest))| changed.announce(name, manifest)).collect();
         if !entries.is_empty() {
             invocation.write(Change { entries, notes: vec![changed.note()] }).await?;
             *record = changed;
         }
         modules.retain(|module, (_, manifest)| {
-            let is_denied = |function| matches!(permissions.judge(Action::Tool { module, function }), Verdict::Deny { .. });
-            let denied: Vec<_> = manifest.exports.iter().map(|export| export.callable && is_denied(&export.name)).collect();
+            let is_denied =
+                |function| matches!(permissions.judge(Action::Tool { module, function }), Verdict::Deny { .. });
+            let denied: Vec<_> =
+                manifest.exports.iter().map(|export| export.callable && is_denied(&export.name)).collect();
             let mut denied = denied.into_iter();
             manifest.exports.retain(|_| denied.next() == Some(false));
             manifest.exports.iter().any(|export| export.callable)
@@ -90,7 +109,8 @@ impl Kit {
         let export = manifest.exports.iter().find(|export| export.callable && export.name == function);
         if let Some(spec) = tools::spec(export.ok_or_else(|| format!("{module} has no function {function}"))?) {
             let checked = jsonschema::validate(&spec.parameters, args.first().unwrap_or(&Value::Null));
-            checked.map_err(|error| format!("the argument of {module}.{function}{}: {error}", error.instance_path()))?;
+            checked
+                .map_err(|error| format!("the argument of {module}.{function}{}: {error}", error.instance_path()))?;
         }
         Ok(source.clone())
     }
@@ -103,7 +123,8 @@ impl Session {
         let last_part = package.rsplit('/').next().unwrap_or_default();
         let name = name.unwrap_or_else(|| last_part.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
         let folder = self.thread.agent()?.folder.clone().filter(|_| !package.starts_with(['.', '/', '#']));
-        let folder = folder.ok_or_else(|| Fault::bad_request(format_args!("the agent has no npm package {package:?}")))?;
+        let folder =
+            folder.ok_or_else(|| Fault::bad_request(format_args!("the agent has no npm package {package:?}")))?;
         let code = self.capsules.code(&folder).await.map_err(Fault::bad_request)?;
         let inspector = self.capsules.inspector(&folder, &code).await.map_err(Fault::internal)?;
         let manifest = inspector.describe(package).await.map_err(Fault::bad_request)?;
@@ -115,12 +136,16 @@ impl Session {
             Some((source, _)) if source == package => return Ok(manifest_entry(&name, &manifest)),
             Some(_) => return Err(Fault::new(Code::Conflict, format_args!("the thread already has a module {name}"))),
             None if record.installed.len() == MAX_INSTALLED => {
-                return Err(Fault::new(Code::TooLarge, format_args!("a thread has at most {MAX_INSTALLED} installed modules")));
+                return Err(Fault::new(
+                    Code::TooLarge,
+                    format_args!("a thread has at most {MAX_INSTALLED} installed modules"),
+                ));
             }
             None => check(&name, &manifest, &others).map_err(Fault::bad_request)?,
         }
         let mut changed = record.clone();
-        let mut entries = vec![Payload::ModuleInstalled(CapsuleModule { module: name.clone(), npm_package: package.into() }).into()];
+        let mut entries =
+            vec![Payload::ModuleInstalled(CapsuleModule { module: name.clone(), npm_package: package.into() }).into()];
         entries.extend(changed.announce(&name, &manifest));
         changed.installed.insert(name.clone(), (package.to_owned(), manifest.clone()));
         self.thread.write(Change { entries, notes: vec![changed.note()] }).await?;

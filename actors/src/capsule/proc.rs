@@ -149,7 +149,8 @@ pub(super) async fn spawn(command: &Arc<Command>, live: &Arc<Live>, args: Vec<Va
         command.ready().await?;
         let cwd = Some(request.cwd.display().to_string());
         let process = live.spawn(Spawn { command: line.clone(), cwd: request.cwd, env: request.env }).await?;
-        let spawned = ProcSpawned { proc_id: proc.id.clone(), command: proc.line.clone(), cwd, pid: Some(process.pid() as u32) };
+        let spawned =
+            ProcSpawned { proc_id: proc.id.clone(), command: proc.line.clone(), cwd, pid: Some(process.pid() as u32) };
         let notes = vec![note(Table::State, format!("{NOTE_PREFIX}{}", proc.id), &[&proc.id, &proc.line])];
         command.write(Change { entries: vec![Payload::ProcSpawned(spawned).into()], notes }).await?;
         Ok(process)
@@ -168,7 +169,13 @@ pub(super) async fn spawn(command: &Arc<Command>, live: &Arc<Live>, args: Vec<Va
 }
 
 impl Proc {
-    async fn live(&self, thread: &Thread, mut process: Process, mut input: mpsc::UnboundedReceiver<String>, reply: Reply) {
+    async fn live(
+        &self,
+        thread: &Thread,
+        mut process: Process,
+        mut input: mpsc::UnboundedReceiver<String>,
+        reply: Reply,
+    ) {
         let mut stdin = process.take_stdin();
         let feed = async {
             while let (Some(text), Some(pipe)) = (input.recv().await, &mut stdin) {
@@ -232,16 +239,22 @@ impl Proc {
         let output = self.recorder.lock().excerpt();
         let last = &output[output.ceil_char_boundary(output.len().saturating_sub(SHOWN_BYTES))..];
         let lines: Vec<_> = last.lines().collect();
-        let tail: String = lines[lines.len().saturating_sub(SHOWN_LINES)..].iter().map(|line| format!("  | {line}\n")).collect();
-        let described = format!("{} ({status}): {}\n{tail}", self.id, clip(self.line.clone(), SHOWN_BYTES).replace('\n', "\n    "));
+        let tail: String =
+            lines[lines.len().saturating_sub(SHOWN_LINES)..].iter().map(|line| format!("  | {line}\n")).collect();
+        let described =
+            format!("{} ({status}): {}\n{tail}", self.id, clip(self.line.clone(), SHOWN_BYTES).replace('\n', "\n    "));
         // Output must not be able to close the block and speak as the user.
         described.replace("</processes", "<\\/processes")
     }
 }
 
 fn exit_change(id: &str, line: &str, exit_code: i32, duration_ms: Option<u64>) -> Change {
-    let exit = ProcExit { proc_id: id.to_owned(), command: line.to_owned(), exit_code, ok: exit_code == 0, duration_ms };
-    Change { entries: vec![Payload::ProcExit(exit).into()], notes: vec![no_note(Table::State, format!("{NOTE_PREFIX}{id}"))] }
+    let exit =
+        ProcExit { proc_id: id.to_owned(), command: line.to_owned(), exit_code, ok: exit_code == 0, duration_ms };
+    Change {
+        entries: vec![Payload::ProcExit(exit).into()],
+        notes: vec![no_note(Table::State, format!("{NOTE_PREFIX}{id}"))],
+    }
 }
 
 impl Procs {

@@ -35,7 +35,10 @@ pub(super) fn spawn(parent: ActorCell, work: impl Future<Output = ()> + Send + '
 }
 
 /// Also waits for the result, and ends the child if the caller stops waiting. `None` if it panicked or was killed.
-pub(super) async fn run<T: Send + 'static>(parent: ActorCell, work: impl Future<Output = T> + Send + 'static) -> Option<T> {
+pub(super) async fn run<T: Send + 'static>(
+    parent: ActorCell,
+    work: impl Future<Output = T> + Send + 'static,
+) -> Option<T> {
     let (mut sender, result) = oneshot::channel();
     spawn(parent, async move {
         tokio::select! {

@@ -39,8 +39,10 @@ const RESTARTED: &str = "[The capsule was stopped since your last command. Its f
 pub(super) fn equip(kit: &Kit, modules: &Modules, agent: &mut Definition) -> Result<(), Fault> {
     let permissions = agent.permissions();
     let of_code = |name: &str, description: String, lang| {
-        let parameters = json!({ "type": "object", "properties": { "code": { "type": "string" } }, "required": ["code"] });
-        let tool = Tool::new(ToolSpec { name: name.into(), description, parameters }, CodeTool { kit: kit.clone(), lang })?;
+        let parameters =
+            json!({ "type": "object", "properties": { "code": { "type": "string" } }, "required": ["code"] });
+        let tool =
+            Tool::new(ToolSpec { name: name.into(), description, parameters }, CodeTool { kit: kit.clone(), lang })?;
         Ok::<_, Fault>(tool.sequential().cancel_grace(CANCEL_GRACE))
     };
     let mut tools = Vec::new();
@@ -145,7 +147,9 @@ impl Command {
             session.thread.write(record.note()).await.map_err(text)?;
         }
         match loss {
-            Some(loss) => Err(format!("This command was not run: {loss}. Your workspace is now empty, and your variables are gone.")),
+            Some(loss) => Err(format!(
+                "This command was not run: {loss}. Your workspace is now empty, and your variables are gone."
+            )),
             None => Ok((live, if is_fresh && had_run_commands { RESTARTED } else { "" })),
         }
     }

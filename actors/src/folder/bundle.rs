@@ -124,7 +124,8 @@ impl Reader<'_> {
             let mut names = self.list(&path)?.into_iter().filter(|name| !name.starts_with('.'));
             return names.try_for_each(|name| self.add(format!("{path}/{name}"), depth + 1));
         }
-        let is_code = path.ends_with(".d.ts") || path.rsplit_once('.').is_some_and(|(_, extension)| PACKAGE_EXTENSIONS.contains(&extension));
+        let is_code = path.ends_with(".d.ts")
+            || path.rsplit_once('.').is_some_and(|(_, extension)| PACKAGE_EXTENSIONS.contains(&extension));
         if metadata.is_file() && (is_code || !path.starts_with(PACKAGES)) {
             let content = self.read_file(&path)?;
             self.bundle.files.insert(path, content.into());

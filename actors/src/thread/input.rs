@@ -1,5 +1,6 @@
 //! Messages: checking them, and finding their place in the queues.
 
+use fascicle_capsule::policy::Policy;
 use fascicle_wire::api::{Accepted, SendMessage};
 use fascicle_wire::payload::{Attachment, AttachmentKind, InputQueued, InputWithdrawn, Mode, PathwayAbort};
 use fascicle_wire::{Code, Fault, Json, MAX_LABEL_BYTES, Payload};
@@ -99,7 +100,7 @@ impl Core {
 
 /// Checks a message, and gives the entry that records it.
 pub(crate) fn to_input(thread: &Thread, message: SendMessage) -> Result<InputQueued, Fault> {
-    let SendMessage { content, attachments, mode, pathway, input, custom, max_cost_usd } = message;
+    let SendMessage { content, attachments, mode, pathway, input, custom, max_cost_usd, policy } = message;
     let attachments = attachments.filter(|attachments| !attachments.is_empty());
     let pathway = pathway.filter(|pathway| pathway != DEFAULT_PATHWAY);
     let has_words = !content.trim().is_empty() || attachments.is_some();
@@ -109,6 +110,9 @@ pub(crate) fn to_input(thread: &Thread, message: SendMessage) -> Result<InputQue
         None if !has_words && custom.is_none() => Some("the message is empty: it needs content or an attachment"),
         _ if has_words && custom.is_some() => Some("a custom message has no content or attachments"),
         _ if max_cost_usd.is_some_and(|usd| !usd.is_finite() || usd < 0.0) => Some("maxCostUsd must not be negative"),
+        _ if policy.is_some() && matches!(mode, Some(Mode::Steer | Mode::FollowUp)) => {
+            Some("a message that joins an invocation cannot change its policy")
+        }
         _ => None,
     };
     if let Some(problem) = problem {
@@ -117,9 +121,12 @@ pub(crate) fn to_input(thread: &Thread, message: SendMessage) -> Result<InputQue
     for (index, attachment) in attachments.iter().flatten().enumerate() {
         check_attachment(attachment).map_err(|fault| fault.within(format_args!("attachment {index}")))?;
     }
+    if let Some(policy) = &policy {
+        policy.decode::<Policy>().map_err(|fault| fault.within("policy"))?;
+    }
     let mode = mode.unwrap_or_default();
     let input =
-        InputQueued { mode, content, attachments, pathway, input, custom, max_cost_usd, ..InputQueued::default() };
+        InputQueued { mode, content, attachments, pathway, input, custom, max_cost_usd, policy, ..InputQueued::default() };
     thread.check_size("the message", input_bytes(&input))?;
     Ok(input)
 }
@@ -154,7 +161,7 @@ pub(super) fn input_bytes(input: &InputQueued) -> usize {
     let values = [input.input.as_ref(), custom.map(|custom| &custom.data)];
     let instructions = input.overrides.as_ref().and_then(|overrides| overrides.instructions.as_ref());
     let texts = [custom.map(|custom| &custom.name), instructions].into_iter().flatten().map(String::len);
-    content_bytes(&input.content, input.attachments.as_ref(), values) + texts.sum::<usize>()
+    content_bytes(&input.content, input.attachments.as_ref(), values) + texts.sum::<usize>() + input.policy.as_ref().map_or(0, |policy| policy.as_str().len())
 }
 
 pub(super) fn control_bytes(control: &Control) -> usize {

@@ -13,6 +13,20 @@ use reqwest::{Client, Response};
 use url::{Host, Url};
 
 pub(crate) use attempt::{Attempt, Opened};
+fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Domain(name)) => name == "localhost" || name.ends_with(".localhost"),
+        Some(Host::Ipv4(ip)) => ip.is_loopback() || ip.is_unspecified(),
+        Some(Host::Ipv6(ip)) => ip.to_canonical().is_loopback() || ip.is_unspecified(),
+        None => false,
+    }
+}
+
+/// The process's shared client for addresses like `url`. It follows no redirect.
+pub async fn http_client(url: &Url) -> Result<&'static reqwest::Client, EngineError> {
+    client::shared(url.scheme() == "https", is_loopback(url)).await
+}
+
 #[cfg(test)]
 pub(crate) use reader::Reader;
 
@@ -49,12 +63,7 @@ impl Endpoint {
     }
 
     pub(crate) fn is_loopback(&self) -> bool {
-        match self.url.host() {
-            Some(Host::Domain(name)) => name == "localhost" || name.ends_with(".localhost"),
-            Some(Host::Ipv4(ip)) => ip.is_loopback() || ip.is_unspecified(),
-            Some(Host::Ipv6(ip)) => ip.to_canonical().is_loopback() || ip.is_unspecified(),
-            None => false,
-        }
+        is_loopback(&self.url)
     }
 
     fn is_tls(&self) -> bool {
@@ -70,7 +79,7 @@ impl Endpoint {
     pub(crate) async fn post(&self, json: Vec<u8>, key: Option<&Secret>) -> Result<Response, EngineError> {
         let client = match &self.client {
             Some(client) => client,
-            None => client::shared(self.is_tls(), self.is_loopback()).await?,
+            None => http_client(&self.url).await?,
         };
         let mut headers = self.headers.clone();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
