@@ -125,8 +125,17 @@ pub(crate) fn to_input(thread: &Thread, message: SendMessage) -> Result<InputQue
         policy.decode::<Policy>().map_err(|fault| fault.within("policy"))?;
     }
     let mode = mode.unwrap_or_default();
-    let input =
-        InputQueued { mode, content, attachments, pathway, input, custom, max_cost_usd, policy, ..InputQueued::default() };
+    let input = InputQueued {
+        mode,
+        content,
+        attachments,
+        pathway,
+        input,
+        custom,
+        max_cost_usd,
+        policy,
+        ..InputQueued::default()
+    };
     thread.check_size("the message", input_bytes(&input))?;
     Ok(input)
 }
@@ -161,7 +170,9 @@ pub(super) fn input_bytes(input: &InputQueued) -> usize {
     let values = [input.input.as_ref(), custom.map(|custom| &custom.data)];
     let instructions = input.overrides.as_ref().and_then(|overrides| overrides.instructions.as_ref());
     let texts = [custom.map(|custom| &custom.name), instructions].into_iter().flatten().map(String::len);
-    content_bytes(&input.content, input.attachments.as_ref(), values) + texts.sum::<usize>() + input.policy.as_ref().map_or(0, |policy| policy.as_str().len())
+    content_bytes(&input.content, input.attachments.as_ref(), values)
+        + texts.sum::<usize>()
+        + input.policy.as_ref().map_or(0, |policy| policy.as_str().len())
 }
 
 pub(super) fn control_bytes(control: &Control) -> usize {

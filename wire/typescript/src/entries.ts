@@ -373,6 +373,8 @@ export interface InputQueued {
   maxCostUsd?: number;
   overrides?: Overrides;
   client?: ClientMessage;
+  /** Narrows the agent's policy for its invocation. */
+  policy?: Json;
 }
 
 export interface InputWithdrawn {
