@@ -89,7 +89,7 @@ pub fn chunk(span: Span, records: Bytes) -> Run {
 
 fn outline(chunk: &Run) -> Vec<u8> {
     let mut out = Vec::new();
-    for run in (Filter { without_deltas: true, invocation: None }).apply(chunk) {
+    for run in (Filter { without_deltas: true, ..Filter::default() }).apply(chunk) {
         out.put_number(run.first);
         out.put_number(run.batch.count().into());
         out.put_bytes(run.batch.bytes());

@@ -167,7 +167,7 @@ impl Machine {
             let whole = || io::Result::Ok(vec![chunk(span, self.get(&span.key(&chunks))?.ok_or_else(lost)?)]);
             let outline = |row: Bytes| if row.is_empty() { whole() } else { parse_outline(&row) };
             let runs = match (&filter.invocation, filter.without_deltas) {
-                (None, false) if span.first() > page.through + 1 => return Err(lost()),
+                (None, false) if filter.keeps_all() && span.first() > page.through + 1 => return Err(lost()),
                 (None, false) => vec![chunk(span, value)],
                 (None, true) => outline(value)?,
                 (Some(_), false) => whole()?,
