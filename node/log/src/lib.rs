@@ -28,6 +28,8 @@ mod raft;
 mod storage;
 mod store;
 pub mod tail;
+#[cfg(test)]
+mod tests;
 mod wal;
 
 pub use self::handle::Log;
