@@ -12,6 +12,15 @@ use crate::capsule::CapsuleConfig;
 use crate::{DEFAULT_ENGINE, Limits, LoopOptions};
 
 const NAME_BYTES: usize = 64;
+/// Serde's messages speak of Rust's types.
+const PLAIN_WORDS: [(&str, &str); 6] = [
+    ("missing field", "missing key"),
+    ("expected u32", "expected a whole number"),
+    ("expected u64", "expected a whole number"),
+    ("expected usize", "expected a whole number"),
+    ("expected f64", "expected a number"),
+    ("\n", "; "),
+];
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -109,7 +118,7 @@ fn explain(message: &str) -> String {
     let what = match message {
         _ if message.starts_with("unknown field") => "key",
         _ if message.starts_with("unknown variant") => "value",
-        _ => return message.replace("missing field", "missing key").replace('\n', "; "),
+        _ => return PLAIN_WORDS.iter().fold(message.to_owned(), |message, (from, to)| message.replace(from, to)),
     };
     let mut quoted = message.split('`').skip(1).step_by(2);
     let found = quoted.next().unwrap_or_default();

@@ -55,11 +55,10 @@ impl From<FolderError> for Fault {
 
 /// A text file, with no byte-order mark and with `\n` for every line end.
 fn text(file: &str, bytes: &[u8]) -> Result<String, FolderError> {
-    let not_text = |offset| FolderError::new(file, "it is not UTF-8 text; save it as UTF-8").at(bytes, offset);
-    let text = str::from_utf8(bytes).map_err(|error| not_text(error.valid_up_to()))?;
-    // UTF-16 with no mark is valid UTF-8, full of these.
+    let not_text = |what, offset| FolderError::new(file, format_args!("{what}; save it as UTF-8")).at(bytes, offset);
+    let text = str::from_utf8(bytes).map_err(|error| not_text("it is not UTF-8 text", error.valid_up_to()))?;
     if let Some(offset) = text.find('\0') {
-        return Err(not_text(offset));
+        return Err(not_text("it has a NUL byte, as UTF-16 does", offset));
     }
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
