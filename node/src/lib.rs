@@ -1,1 +1,48 @@
-//! A cluster node for LLM agents.
+//! A Fascicle node: the log and the actors, under one [`Service`], behind a QUIC and an HTTP gateway.
+//!
+//! The `fascicle` binary is [`cli::main`]. To run a node inside your own program, start a [`Node`]:
+//!
+//! ```
+//! # #[tokio::main] async fn main() -> anyhow::Result<()> {
+//! # let folder = tempfile::tempdir()?;
+//! use fascicle::wire::api::CreateThread;
+//! use fascicle::{Node, Settings};
+//!
+//! let node = Node::start(Settings::local(folder.path())).await?;
+//! let client = node.client().await?;
+//! let thread = client.create_thread(&CreateThread { agent: Some("demo".into()), ..Default::default() }).await?;
+//! client.send(&thread, &"hello".into()).await?;
+//! node.shutdown().await;
+//! # Ok(()) }
+//! ```
+
+mod access;
+pub mod cli;
+pub mod feed;
+pub mod http;
+mod listen;
+mod meta;
+mod metrics;
+mod node;
+mod quic;
+mod registry;
+pub mod service;
+mod settings;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub use access::Caller;
+pub use metrics::{Latency, Metrics};
+pub use node::Node;
+pub use registry::{Registry, Source};
+pub use service::Service;
+pub use settings::{Limits, LogFormat, Settings};
+pub use {
+    fascicle_actors as actors, fascicle_capsule as capsule, fascicle_client as client, fascicle_engine as engine,
+    fascicle_wire as wire,
+};
+
+/// Wall-clock milliseconds since the Unix epoch.
+pub fn now_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_millis() as u64)
+}

@@ -73,8 +73,11 @@ pub(super) async fn shared(
 
 /// The JSON body of a page.
 pub async fn page(log: &Log, read: Read, view: View) -> Result<Vec<u8>, Fault> {
-    let thread = read.thread.clone();
-    let slice = log.read(read).await?;
+    let (thread, filter) = (read.thread.clone(), read.filter.clone());
+    let mut slice = log.read(read).await?;
+    if filter.conversation_only {
+        slice.runs = slice.runs.iter().flat_map(|run| filter.apply(run)).collect();
+    }
     let mut out = br#"{"entries":["#.to_vec();
     render(log, &thread, &slice.runs, view, Framing::Items, &mut out).await?;
     out.pop_if(|last| *last == b',');

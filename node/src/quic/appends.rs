@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use super::Context;
 use super::mailbox::{Event, Ticket};
-use crate::service::Caller;
+use crate::Caller;
 
 /// Past this many, a connection forgets the threads that it has looked up.
 const MAX_KNOWN_THREADS: usize = 8192;
@@ -48,6 +48,7 @@ impl Appends {
         let Append { id, follows, floor, thread } = head;
         let batch = match caller
             .may_send(&thread)
+            .and_then(|()| caller.count_request().map_err(|(fault, _)| fault))
             .and_then(|()| Batch::admit(&body, now_ms, context.service.limits().entry_bytes))
         {
             Ok(batch) => batch,

@@ -9,7 +9,7 @@ use fascicle_wire::frame::{Failed, Head};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::service::Caller;
+use crate::Caller;
 
 pub(super) enum Event {
     Authenticated(Caller),

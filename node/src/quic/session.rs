@@ -13,7 +13,7 @@ use super::appends::Appends;
 use super::mailbox::{Event, Mailbox, Ticket};
 use super::subscriptions::Subscriptions;
 use super::{Context, call};
-use crate::service::Caller;
+use crate::Caller;
 
 const HELLO_WITHIN: Duration = Duration::from_secs(20);
 const MAX_HELLO_BYTES: usize = 8 << 10;

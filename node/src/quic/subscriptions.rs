@@ -16,8 +16,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Context;
 use super::mailbox::Mailbox;
+use crate::Caller;
 use crate::feed::{Flow, Framing, Reader};
-use crate::service::Caller;
 
 const MAX_SUBSCRIPTIONS: usize = 16_384;
 
@@ -69,8 +69,10 @@ impl Subscriptions {
         mailbox: &Mailbox,
         head: Subscribe,
     ) -> Result<(), Fault> {
-        let Subscribe { id, thread, after, follow, projection, credit } = head;
+        let Subscribe { id, thread, after, follow, mut projection, credit } = head;
         caller.may_read(&thread)?;
+        caller.count_request().map_err(|(fault, _)| fault)?;
+        projection.filter = caller.narrow(projection.filter);
         if self.by_id.len() >= MAX_SUBSCRIPTIONS {
             return Err(Fault::new(
                 Code::TooLarge,

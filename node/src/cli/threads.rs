@@ -1,0 +1,49 @@
+use clap::Args;
+use fascicle_wire::api::ThreadInfo;
+
+use super::target::Target;
+use super::terminal;
+
+const PAGE: u32 = 1000;
+
+/// Lists the threads
+#[derive(Args)]
+pub struct Threads {
+    /// Print each thread as one line of JSON, in the order of their ids
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Threads {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let client = self.target.connect().await?;
+        let (mut threads, mut after) = (Vec::new(), None);
+        loop {
+            let page = client.threads(after.as_deref(), PAGE).await?;
+            if self.json {
+                terminal::json_lines(&page.threads)?
+            } else {
+                threads.extend(page.threads)
+            }
+            if !page.has_more {
+                break;
+            }
+            after = page.next_cursor;
+        }
+        if self.json {
+            return Ok(());
+        }
+        // The newest end up next to the prompt.
+        threads.sort_by_key(|thread| thread.updated_ms);
+        terminal::table(["ID", "AGENT", "NAME", "ENTRIES", "UPDATED", "STATE"], threads.into_iter().map(row))
+    }
+}
+
+fn row(thread: ThreadInfo) -> [String; 6] {
+    let [agent, name] = [thread.agent, thread.name].map(|text| text.unwrap_or_else(|| "-".into()));
+    let state = if thread.closed { "closed" } else { "open" };
+    [thread.id, agent, name, thread.seq.to_string(), terminal::time(thread.updated_ms), state.into()]
+}

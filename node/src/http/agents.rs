@@ -1,0 +1,42 @@
+//! Deploying, listing and removing agents.
+
+use axum::extract::State;
+use axum::routing::{delete, get};
+use axum::{Json, Router};
+use fascicle_wire::api::{AgentInfo, AgentList, Scope};
+
+use super::{Answer, Body, Key, Nothing, Path};
+use crate::{Caller, Service, Source};
+
+pub fn routes() -> Router<Service> {
+    Router::new().route("/v1/agents", get(list).post(deploy)).route("/v1/agents/{agent}", delete(remove))
+}
+
+async fn list(State(service): State<Service>, caller: Caller) -> Answer<Json<AgentList>> {
+    caller.has(Scope::Read).or_else(|_| caller.has(Scope::Send))?;
+    service.log().meta_sync().await?;
+    let mut agents = service.agents().list()?;
+    agents.retain(|agent| !caller.is_confined() || caller.may_use_agent(&agent.name).is_ok());
+    Ok(Json(AgentList { agents }))
+}
+
+async fn deploy(
+    State(service): State<Service>,
+    caller: Caller,
+    key: Key,
+    Body(source): Body<Source>,
+) -> Answer<Json<AgentInfo>> {
+    let request = key.request(&source);
+    Ok(Json(service.deploy(&caller, source, request).await?))
+}
+
+async fn remove(
+    State(service): State<Service>,
+    caller: Caller,
+    Path(agent): Path<String>,
+    key: Key,
+    Body(nothing): Body<Nothing>,
+) -> Answer<Json<Nothing>> {
+    service.remove_agent(&caller, &agent, key.request(&nothing)).await?;
+    Ok(Json(nothing))
+}

@@ -1,0 +1,57 @@
+//! The HTTP gateway. QUIC's `Call` frames go through the same [`router`], so each route serves both.
+//!
+//! A file of routes has a `routes()` and a line in [`router`]. Every path under `/v1` has passed the token check, and
+//! its handler takes a [`Caller`](crate::Caller) to check the scope.
+
+mod agents;
+mod connection;
+mod controls;
+mod cors;
+mod engine;
+mod entries;
+mod extract;
+mod guard;
+mod health;
+mod refusal;
+mod server;
+mod sse;
+mod threads;
+mod tls;
+mod tokens;
+
+use axum::Router;
+use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::from_fn_with_state;
+use fascicle_wire::{Code, Fault};
+
+pub(crate) use self::cors::Origins;
+pub use self::extract::{Body, Key, Nothing, Path, Query};
+pub use self::refusal::{Answer, Refused};
+pub(crate) use self::server::serve;
+pub use self::sse::event_stream;
+pub(crate) use self::tls::Tls;
+use crate::Service;
+
+pub fn router(service: Service) -> Router {
+    Router::new()
+        .merge(agents::routes())
+        .merge(controls::routes())
+        .merge(engine::routes())
+        .merge(entries::routes())
+        .merge(health::routes())
+        .merge(threads::routes())
+        .merge(tokens::routes())
+        .fallback(no_route)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(from_fn_with_state(service.clone(), guard::guard))
+        .with_state(service)
+}
+
+async fn no_route(method: Method, uri: Uri) -> Refused {
+    Fault::new(Code::NotFound, format_args!("there is no route {method} {}", uri.path())).into()
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> Refused {
+    let fault = Fault::bad_request(format_args!("{} does not take {method}; see the Allow header", uri.path()));
+    Refused::from(fault).with_status(StatusCode::METHOD_NOT_ALLOWED)
+}

@@ -1,0 +1,81 @@
+//! What every stream of server-sent events has in common: keep-alives, and an end when its token or its node goes.
+
+use std::convert::Infallible;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use fascicle_wire::Fault;
+use futures_util::{Stream, StreamExt, stream};
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
+
+use crate::{Caller, Service};
+
+/// Proxies commonly give up after 30 or 60 s of silence.
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+const COMMENT: Bytes = Bytes::from_static(b": keep-alive\n\n");
+
+/// Answers with `events`, each item of which is one or more whole events.
+///
+/// If they fail, or the caller's token ends, `last_words` gives the final events, in the route's own protocol. If the
+/// node stops, the stream just ends, and its client goes on elsewhere.
+pub fn event_stream(
+    service: &Service,
+    caller: &Caller,
+    events: impl Stream<Item = Result<Bytes, Fault>> + Send + 'static,
+    last_words: impl FnOnce(Fault) -> Bytes + Send + 'static,
+) -> Response {
+    let period = KEEP_ALIVE.min(Duration::from_secs(service.limits().idle_s) / 3);
+    let mut keep_alive = interval_at(Instant::now() + period, period);
+    keep_alive.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (counted, caller) = (Counted::new(service), caller.clone());
+    let interruption = Box::pin(async move {
+        tokio::select! {
+            fault = caller.ended() => Some(fault),
+            () = counted.stopping() => None,
+        }
+    });
+    let state = (Box::pin(events), interruption, keep_alive, last_words);
+    let body = stream::unfold(Some(state), |state| async {
+        let (mut events, mut interruption, mut keep_alive, last_words) = state?;
+        let next = tokio::select! {
+            biased;
+            fault = &mut interruption => Err(fault?),
+            next = events.next() => next?,
+            _ = keep_alive.tick() => Ok(COMMENT),
+        };
+        Some(match next {
+            Ok(bytes) => (bytes, Some((events, interruption, keep_alive, last_words))),
+            Err(fault) => (last_words(fault), None),
+        })
+    });
+    let headers = [
+        (header::CONTENT_TYPE.as_str(), "text/event-stream"),
+        (header::CACHE_CONTROL.as_str(), "no-store, no-transform"),
+        // Otherwise nginx holds events back until its buffer is full.
+        ("x-accel-buffering", "no"),
+    ];
+    (headers, Body::from_stream(body.map(Ok::<_, Infallible>))).into_response()
+}
+
+struct Counted(Service);
+
+impl Counted {
+    fn new(service: &Service) -> Self {
+        service.metrics().sse_streams.fetch_add(1, Relaxed);
+        Self(service.clone())
+    }
+
+    async fn stopping(&self) {
+        self.0.stopping().await;
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.metrics().sse_streams.fetch_sub(1, Relaxed);
+    }
+}

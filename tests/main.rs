@@ -1,0 +1,14 @@
+//! End-to-end and fault tests, on real `fascicle` processes. Each topic is a file and a line here.
+
+#[allow(dead_code, unused_imports, reason = "the rig is a library for the topics")]
+mod rig;
+
+mod access;
+mod agents;
+mod api;
+mod bad_input;
+mod cli;
+mod connections;
+mod readers;
+mod resume;
+mod serve;
