@@ -62,6 +62,17 @@ npm_env() {
   cached "$1" "$*" npm install --prefix "$CACHE/$1" --loglevel=error --no-audit --no-fund --ignore-scripts "${@:2}"
 }
 
+# Installs this folder's package.json, for the checks that are written in TypeScript, and puts its tools on the PATH.
+npm_packages() {
+  need npm
+  local stamp=$INTEROP/node_modules/.lock-installed.json
+  if ! cmp -s "$INTEROP/package-lock.json" "$stamp"; then
+    (cd "$INTEROP" && npm ci --loglevel=error)
+    cp "$INTEROP/package-lock.json" "$stamp"
+  fi
+  PATH=$INTEROP/node_modules/.bin:$PATH
+}
+
 # start_server COMMAND...: starts a server that picks its own port and logs "listening on http://127.0.0.1:PORT".
 # Sets SERVER_URL.
 start_server() {
