@@ -6,6 +6,7 @@
 pub mod api;
 pub mod archive;
 mod batch;
+pub mod cluster;
 #[cfg(test)]
 mod declarations;
 mod entry;

@@ -38,12 +38,7 @@ impl Group {
 
     /// Runs until the group stops.
     pub(crate) async fn run(&self, queue: &Queue) {
-        // A group with nobody to send heartbeats to should not wake ten times a second.
-        let ticks = self.role(|role| {
-            self.raft.runtime_config().tick(role.membership_config.nodes().count() > 1);
-            None::<()>
-        });
-        tokio::join!(propose::lead(self, queue), ticks);
+        propose::lead(self, queue).await;
         if !self.stopping.load(Relaxed) {
             let why = self.raft.is_initialized().await.err().map(|fatal| fatal.to_string()).unwrap_or_default();
             self.machine.storage.health.fail(format_args!("{} stopped: {why}", group_name(self.id)));

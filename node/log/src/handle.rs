@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fascicle_wire::Fault;
 use fascicle_wire::api::{ThreadInfo, ThreadList};
 use fascicle_wire::journal::{Read, RequestId, Slice, Table, Write, Written};
-use fascicle_wire::{Code, Fault};
 use futures_util::future::try_join_all;
 use tokio::sync::{oneshot, watch};
 
-use crate::alone::Cluster;
+use crate::cluster::Cluster;
 use crate::local::Local;
 use crate::propose::now_ms;
 use crate::query::{Answer, Query};
@@ -48,10 +48,11 @@ impl Log {
 
     /// Hands over what this node leads, and checkpoints. Dropping the last handle without it is as safe as a crash.
     pub async fn shutdown(&self) {
+        self.cluster.leave().await;
         self.local.shutdown().await;
     }
 
-    /// Resolves, with the cause, if storage fails. The node must then exit.
+    /// Resolves, with the cause, if storage fails or this node is removed from its cluster. The node must then exit.
     pub async fn failure(&self) -> String {
         self.local.storage.health.failure().await
     }
@@ -87,14 +88,7 @@ impl Log {
     /// one is taken only by the owner at that epoch.
     #[inline]
     pub fn submit(&self, write: Write, done: impl FnOnce(Result<Written, Fault>) + Send + 'static) {
-        let shard = self.shard_of(&write.thread);
-        match self.local.submit(shard, &write, Box::new(done)) {
-            None => {}
-            Some(done) if write.fence.is_some() => {
-                done(Err(Fault::new(Code::NotOwner, format_args!("this node does not own shard {shard}"))));
-            }
-            Some(done) => self.cluster.forward(shard, write, done),
-        }
+        self.cluster.submit(self.shard_of(&write.thread), write, Box::new(done));
     }
 
     pub async fn write(&self, write: Write) -> Result<Written, Fault> {
@@ -142,6 +136,7 @@ impl Log {
         let watch = self.local.tails().watch(thread);
         let info = self.thread(thread).await?;
         watch.tail().advance(info.seq, info.closed);
+        self.cluster.keep_fed(watch.tail());
         Ok(watch)
     }
 

@@ -8,7 +8,6 @@
 //!
 //! It never knows what an agent is.
 
-mod alone;
 mod checkpoints;
 pub mod cluster;
 mod codec;
@@ -22,6 +21,7 @@ mod local;
 mod machine;
 mod meta;
 mod options;
+mod peer;
 mod propose;
 mod query;
 mod raft;

@@ -192,12 +192,12 @@ impl Local {
     }
 
     #[inline]
-    fn queue(&self, id: GroupId) -> &Arc<Queue> {
+    pub fn queue(&self, id: GroupId) -> &Arc<Queue> {
         &self.queues[usize::from(id.min(MAX_SHARDS))]
     }
 
     /// Runs a task that the node cannot do without.
-    fn spawn_vital(&self, task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+    pub fn spawn_vital(&self, task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
         let health = self.storage.health.clone();
         self.handle.spawn(AssertUnwindSafe(task).catch_unwind().map(move |ended| {
             if ended.is_err() {

@@ -1,5 +1,6 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// How a [`Log`](crate::Log) is opened.
 #[derive(Clone, Debug)]
@@ -11,6 +12,10 @@ pub struct Options {
     pub peer_listen: SocketAddr,
     /// The host by which peers and clients reach this node.
     pub advertise: Option<String>,
+    /// The `HOST:PORT` by which peers reach `peer_listen`, where that is not `advertise` and the same port.
+    pub peer_advertise: Option<String>,
+    /// How long a node may be silent before its replicas are made again on others.
+    pub replace_after: Duration,
     /// The port on which this node serves clients.
     pub client_port: u16,
     /// An invitation to a cluster. A node that is already a member ignores it.
@@ -29,6 +34,8 @@ impl Options {
             shards: 12,
             peer_listen: (Ipv4Addr::LOCALHOST, 0).into(),
             advertise: None,
+            peer_advertise: None,
+            replace_after: Duration::from_secs(300),
             client_port: 0,
             join: None,
             tail_budget_bytes: 128 << 20,

@@ -14,7 +14,6 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
     SerialNumber,
 };
-use ring::digest::{SHA256, digest};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
@@ -23,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file;
 
-const FILE: &str = "identity.json";
+pub(super) const FILE: &str = "identity.json";
 const DAY: Duration = Duration::from_secs(86_400);
 /// Some clients refuse a certificate that lasts over 398 days.
 const VALID_FOR: Duration = DAY.saturating_mul(365);
@@ -41,6 +40,8 @@ pub(super) struct Authority {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Credentials {
     pub node: u64,
+    /// Fixed when the cluster is founded.
+    pub shards: u16,
     pub authority: Authority,
     /// The node's own key, as PEM.
     pub key: String,
@@ -59,20 +60,7 @@ struct Inner {
 }
 
 impl Identity {
-    /// Reads the folder's identity, or founds a new cluster there as its node 1. The certificate is valid for `hosts`,
-    /// for loopback, and for `node-ID`.
-    pub fn load_or_create(dir: &Path, hosts: &[String]) -> Result<Self, Fault> {
-        let credentials = match Credentials::load(dir)? {
-            Some(credentials) => credentials,
-            None => {
-                let credentials = Credentials { node: 1, authority: Authority::generate()?, key: generate_key()? };
-                credentials.save(dir)?;
-                credentials
-            }
-        };
-        Self::new(credentials, hosts)
-    }
-
+    /// The certificate is valid for `hosts`, for loopback, and for `node-ID`.
     pub(super) fn new(credentials: Credentials, hosts: &[String]) -> Result<Self, Fault> {
         let authority_der =
             CertificateDer::from_pem_slice(credentials.authority.certificate.as_bytes()).map_err(unusable)?;
@@ -97,7 +85,7 @@ impl Identity {
 
     /// The first 16 bytes of the SHA-256 of the authority's certificate.
     pub fn fingerprint(&self) -> [u8; 16] {
-        digest(&SHA256, &self.0.authority_der).as_ref()[..16].try_into().expect("a SHA-256 has 32 bytes")
+        fascicle_quic::pinned::fingerprint(&self.0.authority_der)
     }
 
     /// The authority's certificate, for clients that take a file of roots.
@@ -117,6 +105,20 @@ impl Identity {
     /// For `with_cert_resolver`: a certificate that renews itself.
     pub fn resolver(&self) -> Arc<dyn ResolvesServerCert> {
         self.0.clone()
+    }
+
+    pub(crate) fn key_digest(&self) -> String {
+        crate::peer::key_digest(&self.chain()[0]).expect("this node made the certificate")
+    }
+
+    /// A secret that every member derives alike from `seed`, and nobody else can.
+    pub(super) fn derive_secret(&self, seed: &str) -> [u8; 16] {
+        let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, self.0.credentials.authority.key.as_bytes());
+        *ring::hmac::sign(&key, seed.as_bytes()).as_ref().first_chunk().expect("SHA-256 has 32 bytes")
+    }
+
+    pub(super) fn credentials(&self) -> &Credentials {
+        &self.0.credentials
     }
 }
 
@@ -147,6 +149,11 @@ impl fmt::Debug for Inner {
 }
 
 impl Credentials {
+    /// For the first node of a new cluster.
+    pub(super) fn found(shards: u16) -> Result<Self, Fault> {
+        Ok(Self { node: 1, shards, authority: Authority::generate()?, key: generate_key()? })
+    }
+
     pub(super) fn load(dir: &Path) -> Result<Option<Self>, Fault> {
         file::load(&dir.join(FILE))
     }
@@ -182,7 +189,7 @@ impl Credentials {
 
 impl Authority {
     fn generate() -> Result<Self, Fault> {
-        let key = KeyPair::generate().map_err(unusable)?;
+        let key = new_key().map_err(unusable)?;
         // The default validity, 1975 to 4096, stays: tokens pin this certificate, so it can never be replaced.
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, format!("Fascicle cluster {:08x}", fastrand::u32(..)));
@@ -192,8 +199,20 @@ impl Authority {
     }
 }
 
+/// P-256, since the default curve makes a handshake cost 2 ms.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 pub(super) fn generate_key() -> Result<String, Fault> {
-    Ok(KeyPair::generate().map_err(unusable)?.serialize_pem())
+    Ok(new_key().map_err(unusable)?.serialize_pem())
+}
+
+/// What a node shows before it is admitted: no more than its key.
+pub(super) fn self_signed(key: &str) -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), Fault> {
+    let key = KeyPair::from_pem(key).map_err(unusable)?;
+    let certificate = CertificateParams::default().self_signed(&key).map_err(unusable)?;
+    Ok((certificate.into(), PrivateKeyDer::Pkcs8(key.serialize_der().into())))
 }
 
 pub(super) fn cluster_id(fingerprint: &[u8; 16]) -> String {
@@ -202,6 +221,18 @@ pub(super) fn cluster_id(fingerprint: &[u8; 16]) -> String {
 
 fn unusable(error: impl fmt::Display) -> Fault {
     Fault::internal(format_args!("cannot make this node's certificate: {error}"))
+}
+
+#[cfg(test)]
+impl Identity {
+    /// The first nodes of a new cluster.
+    pub(crate) fn several<const N: usize>() -> [Self; N] {
+        let authority = Authority::generate().unwrap();
+        std::array::from_fn(|index| {
+            let (node, key) = (index as u64 + 1, generate_key().unwrap());
+            Self::new(Credentials { node, shards: 1, authority: authority.clone(), key }, &[]).unwrap()
+        })
+    }
 }
 
 #[cfg(test)]
@@ -215,7 +246,8 @@ mod tests {
     fn verifies(identity: &Identity, certified: &CertifiedKey, name: &str, at: SystemTime) -> bool {
         let mut roots = rustls::RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(identity.ca_pem().as_bytes()).unwrap()).unwrap();
-        let verifier = WebPkiServerVerifier::builder(roots.into()).build().unwrap();
+        let provider = fascicle_quic::pinned::provider();
+        let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider).build().unwrap();
         let at = UnixTime::since_unix_epoch(at.duration_since(SystemTime::UNIX_EPOCH).unwrap());
         verifier.verify_server_cert(&certified.cert[0], &[], &name.try_into().unwrap(), &[], at).is_ok()
     }
@@ -223,8 +255,9 @@ mod tests {
     #[test]
     fn a_restart_keeps_the_cluster_and_certifies_the_new_host() {
         let folder = tempfile::tempdir().unwrap();
-        let first = Identity::load_or_create(folder.path(), &["old.example".into()]).unwrap();
-        let second = Identity::load_or_create(folder.path(), &["10.1.2.3".into()]).unwrap();
+        let first = Identity::new(Credentials::found(1).unwrap(), &["old.example".into()]).unwrap();
+        first.credentials().save(folder.path()).unwrap();
+        let second = Identity::new(Credentials::load(folder.path()).unwrap().unwrap(), &["10.1.2.3".into()]).unwrap();
         assert_eq!((first.fingerprint(), 1), (second.fingerprint(), second.node_id()));
         let now = SystemTime::now();
         let valid = |name| verifies(&first, &second.0.certified(now), name, now);
@@ -234,8 +267,7 @@ mod tests {
 
     #[test]
     fn a_node_that_runs_for_years_renews_its_certificate() {
-        let folder = tempfile::tempdir().unwrap();
-        let identity = Identity::load_or_create(folder.path(), &[]).unwrap();
+        let [identity] = Identity::several();
         let (now, later) = (SystemTime::now(), SystemTime::now() + DAY * 800);
         assert!(!verifies(&identity, &identity.0.certified(now), "localhost", later));
         assert!(verifies(&identity, &identity.0.certified(later), "localhost", later));

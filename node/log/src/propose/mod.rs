@@ -38,15 +38,15 @@ pub(crate) async fn lead(group: &Group, queue: &Queue) {
             continue;
         };
         group.set_caught_up();
+        let closed = queue.closed();
         queue.open(claim.log_id.index);
         let mut serving = pin!(serve(group, queue));
         tokio::select! {
-            () = &mut serving => {}
-            _ = &mut deposed => {
-                queue.close();
-                timeout(LAST_WORD, serving).await.ok();
-            }
+            () = &mut serving => continue,
+            _ = &mut deposed => queue.close(),
+            () = closed => {}
         }
+        timeout(LAST_WORD, serving).await.ok();
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use fascicle_wire::journal::Written;
@@ -25,12 +26,16 @@ pub struct Queue {
     pace: Arc<Pace>,
     state: Mutex<State>,
     changed: Notify,
+    closed: Notify,
     epoch: watch::Sender<Option<u64>>,
 }
 
 #[derive(Default)]
 struct State {
     open: bool,
+    /// Takes no more writes, but still proposes those that it has.
+    sealed: bool,
+    in_flight: bool,
     waiting: VecDeque<Gathering>,
     /// The bytes and writes of the last proposal, which the next is likely to need too.
     room: (usize, usize),
@@ -51,7 +56,13 @@ pub struct Callers {
 
 impl Queue {
     pub fn new(pace: Arc<Pace>) -> Self {
-        Self { pace, state: Mutex::default(), changed: Notify::new(), epoch: watch::Sender::default() }
+        Self {
+            pace,
+            state: Mutex::default(),
+            changed: Notify::new(),
+            closed: Notify::new(),
+            epoch: watch::Sender::default(),
+        }
     }
 
     pub fn ownership(&self) -> watch::Receiver<Option<u64>> {
@@ -62,7 +73,7 @@ impl Queue {
     #[inline]
     pub fn push(&self, size_bytes: usize, encode: impl FnOnce(&mut Encoder), done: Done) -> Option<Done> {
         let mut state = self.state.lock();
-        if !state.open {
+        if !state.open || state.sealed {
             return Some(done);
         }
         let was_empty = state.waiting.is_empty();
@@ -95,6 +106,7 @@ impl Queue {
                 if !state.open {
                     return None;
                 }
+                state.in_flight = !state.waiting.is_empty();
                 if let Some(next) = state.waiting.pop_front() {
                     state.room = (next.encoder.size().min(PROPOSAL_BYTES) * 5 / 4, next.callers.len() * 5 / 4);
                     drop(state);
@@ -107,8 +119,30 @@ impl Queue {
     }
 
     pub fn open(&self, epoch: u64) {
-        self.state.lock().open = true;
+        *self.state.lock() = State { open: true, ..State::default() };
         self.epoch.send_replace(Some(epoch));
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.epoch.borrow().is_some()
+    }
+
+    /// Resolves at the next [`close`](Self::close).
+    pub fn closed(&self) -> impl Future<Output = ()> {
+        self.closed.notified()
+    }
+
+    /// Gives up ownership for a handover, and waits up to `patience` until what was taken is answered. There is no new
+    /// claim before the seal is dropped or the leader changes.
+    pub async fn seal(&self, patience: Duration) -> Seal<'_> {
+        let (seal, started) = (Seal(self), Instant::now());
+        self.state.lock().sealed = true;
+        self.epoch.send_if_modified(|epoch| epoch.take().is_some());
+        let is_busy = |state: &State| state.in_flight || !state.waiting.is_empty();
+        while is_busy(&self.state.lock()) && started.elapsed() < patience {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        seal
     }
 
     /// Gives up ownership, and refuses what has not left.
@@ -116,6 +150,7 @@ impl Queue {
         let State { waiting, .. } = std::mem::take(&mut *self.state.lock());
         self.epoch.send_if_modified(|epoch| epoch.take().is_some());
         self.changed.notify_one();
+        self.closed.notify_waiters();
         for gathering in waiting {
             self.depart(gathering).1.fail(&Fault::new(Code::NotOwner, "the shard changed its owner; try again"));
         }
@@ -124,6 +159,16 @@ impl Queue {
     fn depart(&self, Gathering { encoder, callers, cost_bytes }: Gathering) -> (Encoder, Callers) {
         self.pace.depart(cost_bytes, callers.len());
         (encoder, Callers { pace: self.pace.clone(), callers, cost_bytes })
+    }
+}
+
+pub struct Seal<'a>(&'a Queue);
+
+impl Drop for Seal<'_> {
+    fn drop(&mut self) {
+        if self.0.state.lock().sealed {
+            self.0.close();
+        }
     }
 }
 

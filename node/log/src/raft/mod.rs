@@ -5,6 +5,7 @@ mod log_store;
 mod state_machine;
 
 use std::fmt;
+use std::time::Duration;
 
 use bytes::Bytes;
 use fascicle_wire::Fault;
@@ -26,6 +27,9 @@ pub type GroupId = u16;
 pub const META: GroupId = GroupId::MAX;
 /// A minted id names its shard in two hexadecimal digits.
 pub const MAX_SHARDS: u16 = 256;
+pub const HEARTBEAT: Duration = Duration::from_millis(100);
+/// How long after a heartbeat a follower votes for nobody else. It stands itself an election timeout later.
+pub const LEASE: Duration = Duration::from_millis(700);
 
 openraft::declare_raft_types!(pub TypeConfig: D = Command, R = Outcomes, NodeId = NodeId, Node = EmptyNode);
 
@@ -57,9 +61,11 @@ pub fn group_name(group: GroupId) -> String {
 pub fn config(group: GroupId) -> Config {
     Config {
         cluster_name: group_name(group),
-        heartbeat_interval: 100,
+        heartbeat_interval: HEARTBEAT.as_millis() as u64,
+        // The cluster's pulse triggers the heartbeats of all groups together.
+        enable_tick: false,
         election_timeout_min: 400,
-        election_timeout_max: 700,
+        election_timeout_max: LEASE.as_millis() as u64,
         enable_pre_vote: Some(true),
         quorum_loss_probe_interval: Some(1500),
         // Transfers go by progress instead.

@@ -1,0 +1,244 @@
+//! Writes for shards that another node owns.
+//!
+//! Each shard has one batch in flight, and what arrives meanwhile is the next. That keeps the order of writes through
+//! any change of owner, and makes batches grow with the load.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::*};
+use std::time::Duration;
+
+use bytes::Bytes;
+use fascicle_wire::journal::{Write, Written};
+use fascicle_wire::{Code, Fault, archive};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::Instant;
+
+use super::Cluster;
+use super::ask::encode;
+use super::request::Request;
+use super::route::OWNER_WITHIN;
+use crate::limits::check_write;
+use crate::peer::Lane;
+use crate::propose::Done;
+use crate::raft::{NodeId, ShardId};
+
+/// A batch takes no further write past this size.
+const BATCH_BYTES: usize = 1 << 20;
+/// Past this, for all shards together, writes are refused as busy.
+const WAITING_BYTES: usize = 64 << 20;
+/// What a waiting write costs beside its entries.
+const WRITE_OVERHEAD_BYTES: usize = 256;
+
+type Outcome = Result<Written, Fault>;
+
+pub(super) struct Forwarding {
+    shards: Vec<Outbox>,
+    bytes: Arc<AtomicUsize>,
+}
+
+#[derive(Default)]
+struct Outbox {
+    /// Waiting or in flight. While there are any, later writes must follow them even if this node is now the owner.
+    unanswered: AtomicUsize,
+    waiting: Mutex<VecDeque<(Write, Caller)>>,
+    arrived: Notify,
+}
+
+/// Answered exactly once, even if it is dropped.
+struct Caller {
+    done: Option<Done>,
+    deadline: Instant,
+    cost_bytes: usize,
+    budget: Arc<AtomicUsize>,
+}
+
+impl Caller {
+    fn answer(mut self, outcome: Outcome) {
+        if let Some(done) = self.done.take() {
+            done(outcome);
+        }
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        self.budget.fetch_sub(self.cost_bytes, Relaxed);
+        if let Some(done) = self.done.take() {
+            done(Err(Fault::unavailable("the node stopped during the write, which may or may not be stored")));
+        }
+    }
+}
+
+impl Forwarding {
+    pub fn new(shards: u16) -> Self {
+        Self { shards: (0..shards).map(|_| Outbox::default()).collect(), bytes: Arc::default() }
+    }
+
+    /// Answers what still waits.
+    pub fn clear(&self) {
+        self.shards.iter().for_each(|outbox| drop(std::mem::take(&mut *outbox.waiting.lock())));
+    }
+}
+
+impl Cluster {
+    #[inline]
+    pub fn submit(&self, shard: ShardId, write: Write, mut done: Done) {
+        if write.fence.is_some() || self.forwarding.shards[usize::from(shard)].unanswered.load(Acquire) == 0 {
+            let Some(refused) = self.local.submit(shard, &write, done) else { return };
+            done = refused;
+        }
+        self.forward(shard, write, done);
+    }
+
+    fn forward(&self, shard: ShardId, write: Write, done: Done) {
+        if write.fence.is_some() {
+            return done(Err(not_owner(shard)));
+        }
+        if self.stopped.is_cancelled() {
+            return done(Err(Fault::unavailable("the node is stopping")));
+        }
+        let budget = self.forwarding.bytes.clone();
+        if budget.load(Relaxed) >= WAITING_BYTES {
+            return done(Err(Fault::new(Code::Busy, "too many writes wait for other nodes; slow down and try again")));
+        }
+        let cost_bytes = match check_write(&write) {
+            Ok(bytes) => bytes + WRITE_OVERHEAD_BYTES,
+            Err(fault) => return done(Err(fault)),
+        };
+        let outbox = &self.forwarding.shards[usize::from(shard)];
+        budget.fetch_add(cost_bytes, Relaxed);
+        let caller = Caller { done: Some(done), deadline: Instant::now() + OWNER_WITHIN, cost_bytes, budget };
+        outbox.unanswered.fetch_add(1, AcqRel);
+        let mut waiting = outbox.waiting.lock();
+        waiting.push_back((write, caller));
+        if waiting.len() == 1 {
+            outbox.arrived.notify_one();
+        }
+    }
+
+    pub(super) async fn send_forwarded(self: Arc<Self>, shard: ShardId) {
+        let outbox = &self.forwarding.shards[usize::from(shard)];
+        loop {
+            let first_deadline = outbox.waiting.lock().front().map(|(_, caller)| caller.deadline);
+            let Some(deadline) = first_deadline else {
+                outbox.arrived.notified().await;
+                continue;
+            };
+            // A write that has waited behind others still gets the time that a handover takes.
+            let owner = self.await_owner(shard, deadline.max(Instant::now() + OWNER_WITHIN / 8)).await;
+            let (writes, callers) = outbox.next_batch();
+            let count = writes.len();
+            let again = match owner {
+                Ok(owner) if owner == self.me => self.submit_here(shard, writes, callers),
+                Ok(owner) => self.submit_there(shard, owner, writes, callers).await,
+                Err(fault) => {
+                    callers.into_iter().for_each(|caller| caller.answer(Err(fault.clone())));
+                    Vec::new()
+                }
+            };
+            outbox.unanswered.fetch_sub(count - again.len(), AcqRel);
+            if !again.is_empty() {
+                again.into_iter().rev().for_each(|write| outbox.waiting.lock().push_front(write));
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        }
+    }
+
+    /// Gives back the writes that were not taken.
+    fn submit_here(&self, shard: ShardId, writes: Vec<Write>, callers: Vec<Caller>) -> Vec<(Write, Caller)> {
+        let mut batch = writes.into_iter().zip(callers);
+        while let Some((write, mut caller)) = batch.next() {
+            let done = caller.done.take().expect("it is unanswered");
+            if let Some(done) = self.local.submit(shard, &write, done) {
+                caller.done = Some(done);
+                return [(write, caller)].into_iter().chain(batch).collect();
+            }
+        }
+        Vec::new()
+    }
+
+    /// Gives back the writes that are to be sent again.
+    async fn submit_there(
+        &self,
+        shard: ShardId,
+        owner: NodeId,
+        writes: Vec<Write>,
+        callers: Vec<Caller>,
+    ) -> Vec<(Write, Caller)> {
+        let mut was_sent = false;
+        let sending = async {
+            let mut exchange = self.peers.open(owner, Lane::Requests).await?;
+            was_sent = true;
+            exchange.send_last(&Request::Forward(shard), &[encode(&writes)]).await?;
+            let outcomes: Vec<Outcome> = archive::decode(&exchange.reply::<()>().await?.1)?;
+            let is_whole = outcomes.len() == writes.len();
+            is_whole.then_some(outcomes).ok_or_else(|| Fault::internal("a peer answered other writes than it was sent"))
+        };
+        let (outcomes, was_answered) = match self.unless_replaced(shard, owner, sending).await {
+            Ok(outcomes) => (outcomes, true),
+            Err(fault) => (vec![Err(fault); writes.len()], false),
+        };
+        // Only those at the end: an earlier one would land behind a later one that was stored.
+        let taken =
+            outcomes.iter().rposition(|outcome| !outcome.as_ref().is_err_and(|fault| fault.code == Code::NotOwner));
+        let (mut again, now) = (Vec::new(), Instant::now());
+        for (index, ((write, caller), outcome)) in writes.into_iter().zip(callers).zip(outcomes).enumerate() {
+            // A receipt makes it harmless to repeat a write whose fate is unknown.
+            let may_repeat = if was_answered { Some(index) > taken } else { !was_sent || !write.receipts.is_empty() };
+            if may_repeat && now < caller.deadline {
+                again.push((write, caller));
+            } else {
+                caller.answer(outcome);
+            }
+        }
+        again
+    }
+
+    /// The owner's side.
+    pub(super) async fn take_forwarded(&self, shard: ShardId, body: &[u8]) -> Result<Bytes, Fault> {
+        let writes: Vec<Write> = archive::decode(body)?;
+        let (finished, outcomes) = oneshot::channel();
+        let tally = Arc::new(Tally { outcomes: Mutex::new(vec![None; writes.len()]), finished: Some(finished) });
+        for (index, write) in writes.into_iter().enumerate() {
+            let tally = tally.clone();
+            let done = Box::new(move |outcome| tally.outcomes.lock()[index] = Some(outcome));
+            if self.local.submit(shard, &write, done).is_some() {
+                break;
+            }
+        }
+        drop(tally);
+        let outcomes = outcomes.await.map_err(Fault::internal)?.into_iter();
+        let outcomes: Vec<Outcome> = outcomes.map(|outcome| outcome.unwrap_or_else(|| Err(not_owner(shard)))).collect();
+        Ok(encode(&outcomes))
+    }
+}
+
+impl Outbox {
+    fn next_batch(&self) -> (Vec<Write>, Vec<Caller>) {
+        let (mut waiting, mut bytes) = (self.waiting.lock(), 0);
+        let fits = |(_, caller): &&(Write, Caller)| {
+            bytes += caller.cost_bytes;
+            bytes - caller.cost_bytes < BATCH_BYTES
+        };
+        let count = waiting.iter().take_while(fits).count();
+        waiting.drain(..count).unzip()
+    }
+}
+
+/// Gathers a batch's outcomes, and sends them when the last write lets go of it.
+struct Tally {
+    outcomes: Mutex<Vec<Option<Outcome>>>,
+    finished: Option<oneshot::Sender<Vec<Option<Outcome>>>>,
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        self.finished.take().map(|finished| finished.send(std::mem::take(self.outcomes.get_mut())));
+    }
+}
+
+fn not_owner(shard: ShardId) -> Fault {
+    Fault::new(Code::NotOwner, format_args!("the owner of shard {shard} has changed; try again"))
+}

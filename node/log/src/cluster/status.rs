@@ -1,0 +1,89 @@
+//! The cluster as this node sees it, after asking every member.
+
+use fascicle_wire::cluster::{GroupStatus, NodeStatus, Standing, Status};
+
+use super::Cluster;
+use super::plan::{REPLICAS, Survey};
+use crate::peer::SILENCE;
+use crate::raft::{GroupId, META};
+
+impl Cluster {
+    pub async fn status(&self) -> Status {
+        let answered = self.swap_reports(SILENCE / 2).await;
+        let answers = |node| node == self.me || answered.contains(&node);
+        let survey = self.survey(answers);
+        let shards: Vec<_> = (0..self.shards).map(|id| self.group_status(id, &survey)).collect();
+        let metadata = self.group_status(META, &survey);
+        let roster = self.members.now();
+        let nodes = roster.present().map(|(id, member)| {
+            let report = self.reports.of(id).filter(|_| answers(id));
+            let addresses = if id == self.me { &self.addresses } else { &member.addresses };
+            NodeStatus {
+                id,
+                address: addresses.client.clone(),
+                peer_address: addresses.peer.clone(),
+                standing: member.standing,
+                live: answers(id),
+                replicas: shards
+                    .iter()
+                    .filter(|shard| shard.voters.contains(&id) || shard.learners.contains(&id))
+                    .count(),
+                leads: shards.iter().filter(|shard| shard.leader == Some(id)).count(),
+                elections: report.as_ref().map_or(0, |report| report.elections),
+                feeds: report.as_ref().map_or(0, |report| report.feeds),
+                version: report.map(|report| report.version.clone()),
+            }
+        });
+        let nodes: Vec<_> = nodes.collect();
+        let groups: Vec<_> = shards.iter().chain([&metadata]).collect();
+        let is_catching_up = |node: &u64| survey.nodes.get(node).is_some_and(|node| node.live);
+        let settled = survey.complete
+            && survey.steps().is_empty()
+            && !groups.iter().any(|group| group.behind.iter().any(is_catching_up))
+            && nodes.iter().all(|node| node.standing != Standing::Leaving);
+        let (protected, summary) = summarise(&nodes, &groups);
+        Status {
+            cluster: self.identity.cluster_id(),
+            node: self.me,
+            protected,
+            summary,
+            settled,
+            nodes,
+            shards,
+            metadata,
+        }
+    }
+
+    fn group_status(&self, id: GroupId, survey: &Survey) -> GroupStatus {
+        let status = self.reports.group(id, |led, _| {
+            let (placement, is_led) = (&led.placement, survey.groups.contains_key(&id));
+            let is_down = |node: &u64| survey.nodes.get(node).is_none_or(|node| !node.live);
+            GroupStatus {
+                id: None,
+                leader: is_led.then_some(placement.leader),
+                term: led.term,
+                voters: placement.voters.iter().copied().collect(),
+                learners: placement.learners.iter().copied().collect(),
+                behind: placement.holders().filter(|node| placement.behind.contains(node) || is_down(node)).collect(),
+            }
+        });
+        GroupStatus { id: (id != META).then_some(id), ..status.unwrap_or_default() }
+    }
+}
+
+fn summarise(nodes: &[NodeStatus], groups: &[&GroupStatus]) -> (bool, String) {
+    let current_voters = |group: &GroupStatus| group.voters.iter().filter(|node| !group.behind.contains(node)).count();
+    let leaderless = groups.iter().filter(|group| group.leader.is_none()).count();
+    let short = groups.iter().filter(|group| current_voters(group) < REPLICAS).count();
+    let down: String =
+        nodes.iter().filter(|node| !node.live).map(|node| format!(" Node {} is down.", node.id)).collect();
+    let all = groups.len();
+    let why = match nodes.len() {
+        _ if leaderless > 0 => format!("{leaderless} of {all} groups have no leader that this node reaches."),
+        _ if short == 0 => return (true, format!("Protected: any one node can fail, and nothing is lost.{down}")),
+        1 => "there is one copy of the data. Three nodes protect it.".into(),
+        2 => "with two nodes, the cluster stops if the leading one fails. A third protects it.".into(),
+        _ => format!("{short} of {all} groups have fewer than three voters that are up and caught up."),
+    };
+    (false, format!("Unprotected: {why}{down}"))
+}
