@@ -1,0 +1,81 @@
+//! The systems that take part, and one run of one of them.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use fascicle_loadtest::host::Host;
+use fascicle_loadtest::report::show_plan;
+use fascicle_loadtest::target::{Fascicle, Launch, Nodes};
+use fascicle_loadtest::{Outcome, Plan, Scenario, System, scenario};
+use indicatif::ProgressBar;
+
+use crate::peers::{Form, Nats, Security, Valkey, nats, valkey};
+use crate::programs;
+
+/// What every run needs.
+pub struct Arena {
+    pub host: Host,
+    pub fascicle: PathBuf,
+    pub progress: ProgressBar,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Entrant {
+    #[value(hide = true)]
+    Fascicle,
+    /// Valkey pub/sub over TLS, carrying entries as JSON
+    ValkeyTlsJson,
+    /// Valkey pub/sub over TLS
+    ValkeyTls,
+    /// Valkey pub/sub
+    Valkey,
+    /// Valkey streams with `appendfsync always`
+    ValkeyStreams,
+    /// NATS core over TLS
+    NatsTls,
+    /// NATS core
+    Nats,
+    /// NATS JetStream on files, with its default, lazy sync
+    Jetstream,
+}
+
+impl fmt::Display for Entrant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().expect("no entrant is skipped").get_name())
+    }
+}
+
+impl Entrant {
+    pub fn check_installed(self) -> Result<()> {
+        let program = match self {
+            Self::Fascicle => return Ok(()),
+            Self::ValkeyTlsJson | Self::ValkeyTls | Self::Valkey | Self::ValkeyStreams => valkey::PROGRAM,
+            Self::NatsTls | Self::Nats | Self::Jetstream => nats::PROGRAM,
+        };
+        programs::peer(program).map(drop)
+    }
+
+    /// Starts the system afresh, runs the plan on it, and removes it.
+    pub async fn run(self, plan: &Plan, arena: &Arena) -> Result<Outcome> {
+        let Arena { host, progress, .. } = arena;
+        show_plan(progress, &self.to_string(), plan);
+        let nodes = if plan.scenario == Scenario::Replicated { 3 } else { 1 };
+        let system: Box<dyn System> = match self {
+            Self::Fascicle => {
+                let launch = Launch { binary: arena.fascicle.clone(), arguments: Vec::new() };
+                let target = Fascicle::on(Nodes::form(host, launch, nodes).await?)?;
+                return target.test(plan, 0, progress).await;
+            }
+            Self::ValkeyTlsJson => Box::new(Valkey::pub_sub(host, Security::Tls, Form::Json).await?),
+            Self::ValkeyTls => Box::new(Valkey::pub_sub(host, Security::Tls, Form::Record).await?),
+            Self::Valkey => Box::new(Valkey::pub_sub(host, Security::Plain, Form::Record).await?),
+            Self::ValkeyStreams => Box::new(Valkey::streams(host).await?),
+            Self::NatsTls => Box::new(Nats::core(host, Security::Tls).await?),
+            Self::Nats => Box::new(Nats::core(host, Security::Plain).await?),
+            Self::Jetstream => Box::new(Nats::jetstream(host, nodes).await?),
+        };
+        scenario::run(plan, &*system, progress, None).await
+    }
+}

@@ -1,1 +1,0 @@
-//! Benchmarks, and the comparison with peers.

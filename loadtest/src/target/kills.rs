@@ -1,0 +1,67 @@
+//! Kills and restarts nodes under load, and times how long writes take to resume.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::future::try_join_all;
+use indicatif::ProgressBar;
+use serde_json::Value;
+
+use super::{Fascicle, Nodes};
+use crate::tally::histogram;
+use crate::{Figure, Latency, WrongEntry, token};
+
+/// Threads that are written right after each kill. The node spreads new threads evenly, so these reach every shard.
+const PROBES: u32 = 64;
+/// Lets clients settle and appends get in flight again between kills.
+const PAUSE: Duration = Duration::from_millis(300);
+
+pub(super) async fn run(target: &Fascicle, kills: u32, progress: &ProgressBar) -> Result<Vec<Figure>> {
+    let (nodes, client) = (target.nodes()?, target.connect().await?);
+    let probes = target.create_threads(PROBES, None).await?;
+    let mut resumed = histogram();
+    for kill in 0..kills {
+        progress.set_position(u64::from(kill) * 1000 / u64::from(kills));
+        tokio::time::sleep(PAUSE).await;
+        let victim = busiest_leader(nodes, &nodes.settled(&client).await?)?;
+        nodes.kill(victim);
+        let killed = Instant::now();
+        // Without a quorum of others, writes resume only when the node is back.
+        if nodes.count() < 3 {
+            nodes.start(victim).await?;
+        }
+        let appends = probes.iter().map(|probe| client.append(probe, &[token::entry(0, kill)]));
+        let seqs =
+            try_join_all(appends).await.with_context(|| format!("writes did not resume after kill {}", kill + 1))?;
+        resumed.saturating_record(killed.elapsed().as_micros() as u64);
+        let expected = u64::from(kill) + 2;
+        ensure!(
+            seqs.iter().all(|&seq| seq == expected),
+            WrongEntry(format!("after kill {}, appends that belong at seq {expected} got {seqs:?}", kill + 1))
+        );
+        if nodes.count() >= 3 {
+            nodes.start(victim).await?;
+        }
+    }
+    let resumed = Latency::of(&resumed).context("no node was killed")?;
+    Ok(vec![
+        Figure::new("killed", kills.into(), "times"),
+        Figure::new("writes resumed, median", resumed.p50_ms, "ms"),
+        Figure::new("writes resumed, p99", resumed.p99_ms, "ms"),
+        Figure::new("writes resumed, longest", resumed.max_ms, "ms"),
+    ])
+}
+
+/// The node that leads the most shards.
+fn busiest_leader(nodes: &Nodes, status: &Value) -> Result<usize> {
+    if nodes.count() < 3 {
+        return Ok(0);
+    }
+    let list = |name: &str| status[name].as_array().into_iter().flatten();
+    let leads = |node: &&Value| list("shards").filter(|shard| shard["leader"] == node["id"]).count();
+    let leader = list("nodes").max_by_key(leads).context("the cluster's status lists no nodes")?;
+    let is_leader = |access: fascicle_client::Access| access.quic.first().is_some_and(|own| leader["address"] == **own);
+    (0..nodes.count())
+        .find(|&index| nodes.access(index).is_ok_and(is_leader))
+        .with_context(|| format!("the leader is none of the nodes that were started: {leader}"))
+}

@@ -1,0 +1,124 @@
+//! Nodes that the harness starts for itself.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use fascicle_client::{Access, Client};
+use serde_json::Value;
+
+use crate::Usage;
+use crate::host::{Host, Server, Site};
+
+const PROTECTED_WITHIN: Duration = Duration::from_secs(120);
+
+/// How to start a node.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub binary: PathBuf,
+    /// More arguments for `serve`.
+    pub arguments: Vec<OsString>,
+}
+
+pub struct Nodes {
+    launch: Launch,
+    site: Rc<Site>,
+    running: RefCell<Vec<Option<Server>>>,
+    cpu_of_the_killed: Cell<Duration>,
+}
+
+impl Nodes {
+    /// Starts the nodes, and with three or more waits until the cluster is protected.
+    pub async fn form(host: &Host, launch: Launch, count: usize) -> Result<Self> {
+        let running = RefCell::new((0..count).map(|_| None).collect());
+        let nodes = Self { launch, site: host.site()?, running, cpu_of_the_killed: Cell::default() };
+        nodes.start(0).await?;
+        for index in 1..count {
+            let invitation = nodes.command(&["cluster", "invite"]).await?;
+            nodes.serve(index, &["--join", invitation.trim()]).await?;
+        }
+        nodes.settled(&Client::connect(&nodes.access(0)?).await?).await?;
+        Ok(nodes)
+    }
+
+    pub fn count(&self) -> usize {
+        self.running.borrow().len()
+    }
+
+    pub fn access(&self, index: usize) -> Result<Access> {
+        Ok(Client::access(self.data(index))?)
+    }
+
+    /// Starts a node on the folder that it had.
+    pub async fn start(&self, index: usize) -> Result<()> {
+        self.serve(index, &[]).await
+    }
+
+    pub fn kill(&self, index: usize) {
+        if let Some(server) = self.running.borrow_mut()[index].take() {
+            self.cpu_of_the_killed.update(|cpu| cpu + server.usage().cpu);
+        }
+    }
+
+    /// Fails if a node has ended by itself.
+    pub fn check(&self) -> Result<()> {
+        self.running.borrow_mut().iter_mut().flatten().try_for_each(Server::check)
+    }
+
+    pub fn usage(&self) -> Usage {
+        let killed = Usage { cpu: self.cpu_of_the_killed.get(), resident_bytes: 0 };
+        self.running.borrow().iter().flatten().fold(killed, |sum, server| sum + server.usage())
+    }
+
+    /// The cluster's status, once it could lose a node. A smaller cluster has none worth waiting for.
+    pub(super) async fn settled(&self, client: &Client) -> Result<Value> {
+        let deadline = Instant::now() + PROTECTED_WITHIN;
+        while self.count() >= 3 {
+            let status: Value = client.get("/v1/cluster").await.unwrap_or_default();
+            if status["protected"] == true {
+                return Ok(status);
+            }
+            self.check()?;
+            ensure!(Instant::now() < deadline, "the cluster was not protected after {PROTECTED_WITHIN:?}");
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        Ok(Value::Null)
+    }
+
+    /// Runs a client command against the first node, and returns what it printed.
+    async fn command(&self, words: &[&str]) -> Result<String> {
+        let output = tokio::process::Command::from(self.fascicle(words, 0)).kill_on_drop(true).output().await?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "`fascicle {}` failed: {}", words.join(" "), complaint.trim());
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    async fn serve(&self, index: usize, more: &[&str]) -> Result<()> {
+        // The node writes it anew once it can serve.
+        let _ = std::fs::remove_file(self.data(index).join("client.json"));
+        let mut command = self.fascicle(&["serve"], index);
+        command.args(["--listen", "127.0.0.1:0"]).args(more).args(&self.launch.arguments);
+        let mut server = self.site.spawn(&format!("node{index}"), &mut command)?;
+        server.started(async || self.access(index).ok()).await.context("cannot start a node")?;
+        self.running.borrow_mut()[index] = Some(server);
+        Ok(())
+    }
+
+    fn fascicle(&self, words: &[&str], index: usize) -> Command {
+        let mut command = Command::new(&self.launch.binary);
+        // The user's settings could point a test node at their real data or cluster.
+        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FASCICLE_")) {
+            command.env_remove(name);
+        }
+        command.args(words).arg("--data").arg(self.data(index));
+        command
+    }
+
+    fn data(&self, index: usize) -> PathBuf {
+        self.site.path(&format!("node{index}"))
+    }
+}
