@@ -42,7 +42,7 @@ pub use library::{Agent, Delivery, Entries, Host, Local, Prompted, Shape, Sink, 
 pub use memory::MemoryJournal;
 pub use pathway::{DEFAULT_PATHWAY, Pathway};
 pub use runtime::{Actors, Options};
-pub use thread::{Awake, Change, Thread};
+pub use thread::{Awake, Change, Thread, busy_note};
 pub use tool::{BoxError, Tool, ToolContext, ToolHandler, ToolOutput};
 pub use {fascicle_engine as engine, fascicle_wire as wire};
 

@@ -59,7 +59,7 @@ impl Checkpoint {
 }
 
 /// Tells the shard's next owner to wake this thread, or no longer to.
-pub(crate) fn busy_note(is_busy: bool) -> Note {
+pub fn busy_note(is_busy: bool) -> Note {
     Note { table: Table::Busy, key: NOTE_KEY.into(), value: is_busy.then(Default::default) }
 }
 

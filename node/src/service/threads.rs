@@ -146,7 +146,9 @@ impl Service {
             return self.ask_actor(thread, Control::Close, request).await;
         }
         let batch = Batch::encode([&Payload::ThreadEnd(ThreadEnd::default()).into()], now_ms())?;
-        let write = Write { thread: thread.to_owned(), action: Action::Close, batch, ..Write::default() };
+        // A thread with an idle limit is woken by each new owner for as long as it has this note.
+        let notes = vec![fascicle_actors::busy_note(false)];
+        let write = Write { thread: thread.to_owned(), action: Action::Close, batch, notes, ..Write::default() };
         Ok(Outcome::Done { seq: self.write(write, request).await?.seq })
     }
 
