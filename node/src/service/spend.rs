@@ -90,7 +90,12 @@ impl Service {
             return self.ask_actor(thread, control, request).await;
         }
         let remaining = self.remaining_usd(caller).await?;
-        if let Control::Send(message) = &mut control {
+        let message = match &mut control {
+            Control::Send(message) => Some(message),
+            Control::Revise(revision) => Some(&mut revision.message),
+            _ => None,
+        };
+        if let Some(message) = message {
             message.max_cost_usd = message.max_cost_usd.into_iter().chain(remaining).reduce(f64::min);
         }
         let (service, caller, thread) = (self.clone(), caller.clone(), thread.to_owned());
