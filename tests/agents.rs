@@ -56,7 +56,7 @@ async fn a_key_from_dotenv_reaches_the_provider_and_nothing_else() {
 
 #[tokio::test]
 async fn a_node_starts_without_the_keys_of_its_stored_agents() {
-    let provider = Provider::start([]).await;
+    let provider = Provider::start([Reply::failure(401, "no key")]).await;
     let mut node = Node::with_agent(&provider).await;
     node.launch.flags.clear();
     node.launch.env.clear();

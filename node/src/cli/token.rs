@@ -3,6 +3,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
 use fascicle_client::path_segment;
+use fascicle_wire::Code;
 use fascicle_wire::api::{CreateToken, IssuedToken, Scope, TokenInfo, TokenList};
 use serde::de::IgnoredAny;
 
@@ -106,10 +107,13 @@ impl Token {
                 terminal::table(["ID", "NAME", "SCOPES", "REACHES", "EXPIRES"], tokens.into_iter().map(row))
             }
             Action::Revoke { id } => {
-                client
-                    .call::<(), IgnoredAny>("DELETE", &format!("/v1/tokens/{}", path_segment(&id)), None, None)
-                    .await?;
-                Ok(())
+                let is_own = client.get::<TokenInfo>("/v1/whoami").await?.id == id;
+                let path = format!("/v1/tokens/{}", path_segment(&id));
+                match client.call::<(), IgnoredAny>("DELETE", &path, None, None).await {
+                    // Revoking closes the token's connections, which can come before the answer.
+                    Err(fault) if !(is_own && fault.code == Code::Unauthorized) => Err(fault.into()),
+                    _ => Ok(()),
+                }
             }
         }
     }

@@ -5,14 +5,16 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use axum::response::Response;
 use fascicle_wire::{Code, Fault};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Sleep, sleep};
 
 use crate::Service;
 
@@ -23,12 +25,14 @@ pub struct Connection {
     /// Requests whose route has not answered yet.
     working: AtomicUsize,
     moved_bytes: AtomicBool,
+    /// The last answer was a refusal, so its request may not have been read to the end.
+    has_refused: AtomicBool,
 }
 
 impl Connection {
     pub fn new(service: Service, stranger: OwnedSemaphorePermit) -> Arc<Self> {
-        let stranger = Mutex::new(Some(stranger));
-        Arc::new(Self { service, stranger, working: AtomicUsize::new(0), moved_bytes: AtomicBool::new(false) })
+        let (working, moved_bytes, has_refused) = Default::default();
+        Arc::new(Self { service, stranger: Mutex::new(Some(stranger)), working, moved_bytes, has_refused })
     }
 
     /// Counts the connection among those that have shown a token, if there is room.
@@ -45,7 +49,7 @@ impl Connection {
     }
 
     /// Keeps the connection from counting as idle while `route` runs.
-    pub async fn work<T>(self: Arc<Self>, route: impl Future<Output = T>) -> T {
+    pub async fn work<E>(self: Arc<Self>, route: impl Future<Output = Result<Response, E>>) -> Result<Response, E> {
         struct Working(Arc<Connection>);
         impl Drop for Working {
             fn drop(&mut self) {
@@ -54,8 +58,8 @@ impl Connection {
             }
         }
         self.working.fetch_add(1, Relaxed);
-        let _working = Working(self);
-        route.await
+        let working = Working(self);
+        route.await.inspect(|response| working.0.has_refused.store(!response.status().is_success(), Relaxed))
     }
 
     /// Resolves when the connection has shown no token in time, or has been silent for too long.
@@ -63,10 +67,10 @@ impl Connection {
         /// Looking a few times per period spares each read and write a look at the clock.
         const LOOKS: u32 = 4;
         let limits = self.service.limits();
-        tokio::time::sleep(Duration::from_secs(limits.stall_s)).await;
+        sleep(Duration::from_secs(limits.stall_s)).await;
         let mut silent_looks = 0;
         while silent_looks < LOOKS && self.stranger.lock().is_none() {
-            tokio::time::sleep(Duration::from_secs(limits.idle_s) / LOOKS).await;
+            sleep(Duration::from_secs(limits.idle_s) / LOOKS).await;
             let is_active = self.moved_bytes.swap(false, Relaxed) || self.working.load(Relaxed) > 0;
             silent_looks = if is_active { 0 } else { silent_looks + 1 };
         }
@@ -82,13 +86,21 @@ impl Drop for Connection {
 }
 
 /// A socket that tells its connection when bytes move.
-pub struct Watched(pub TcpStream, pub Arc<Connection>);
+pub struct Watched {
+    socket: TcpStream,
+    connection: Arc<Connection>,
+    linger: Option<Pin<Box<Sleep>>>,
+}
 
 impl Watched {
+    pub fn new(socket: TcpStream, connection: Arc<Connection>) -> Self {
+        Self { socket, connection, linger: None }
+    }
+
     fn watch<T>(&mut self, poll: impl FnOnce(Pin<&mut TcpStream>) -> Poll<T>) -> Poll<T> {
-        let result = poll(Pin::new(&mut self.0));
+        let result = poll(Pin::new(&mut self.socket));
         if result.is_ready() {
-            self.1.moved_bytes.store(true, Relaxed);
+            self.connection.moved_bytes.store(true, Relaxed);
         }
         result
     }
@@ -118,10 +130,28 @@ impl AsyncWrite for Watched {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
+        Pin::new(&mut self.socket).poll_flush(cx)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
+    /// Closing on unread bytes resets the connection, and a client that is still sending its body would see that in
+    /// place of the refusal. So what it sends is discarded for a while.
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Self { socket, connection, linger } = self.get_mut();
+        if linger.is_none() {
+            ready!(Pin::new(&mut *socket).poll_shutdown(cx))?;
+        }
+        if connection.has_refused.load(Relaxed) {
+            let patience = Duration::from_secs(connection.service.limits().stall_s);
+            let linger = linger.get_or_insert_with(|| Box::pin(sleep(patience)));
+            let mut discarded = [0; 16 << 10];
+            while linger.as_mut().poll(cx).is_pending() {
+                let mut discarded = ReadBuf::new(&mut discarded);
+                ready!(Pin::new(&mut *socket).poll_read(cx, &mut discarded))?;
+                if discarded.filled().is_empty() {
+                    break;
+                }
+            }
+        }
+        Poll::Ready(Ok(()))
     }
 }

@@ -50,7 +50,7 @@ pub async fn serve(listener: TcpListener, mut tls: Option<Tls>, service: Service
         // A token must not wait for the next one. This fails only on a socket that is already dead.
         socket.set_nodelay(true).ok();
         let connection = Connection::new(service.clone(), place);
-        let socket = Watched(socket, connection.clone());
+        let socket = Watched::new(socket, connection.clone());
         let (service, router) = (service.clone(), router.clone());
         match tls.as_mut().map(Tls::acceptor) {
             None => connections.spawn(converse(socket, connection, service, router)),

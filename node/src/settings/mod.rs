@@ -150,7 +150,8 @@ impl Default for Settings {
             cors_origin: Vec::new(),
             retain_closed: None,
             retain_idle: None,
-            log: "warn,fascicle=info".into(),
+            // openraft warns of races that are routine for it.
+            log: "warn,fascicle=info,openraft=error".into(),
             log_format: LogFormat::default(),
             limits: Limits::default(),
         }
