@@ -1,5 +1,6 @@
 //! Tokens: what each allows, and what happens when one ends.
 
+use fascicle::engine::{Message, Request};
 use fascicle_client::wire::{Code, NewEntry, Payload};
 use fascicle_client::{Access, Client, SubscribeOptions};
 use serde_json::{Value, json};
@@ -239,6 +240,41 @@ async fn a_spend_limit_stops_a_run_that_would_go_on() {
     let log = node.ended(&thread, &invocation, "pathway:error").await;
     assert_eq!(payloads(&log, "axon:agent:error")[0]["kind"], "balance:error");
     assert_eq!(provider.requests().len(), 3);
+}
+
+#[tokio::test]
+async fn messages_queued_while_there_was_money_do_not_each_get_all_of_it() {
+    let provider = Provider::start([]).await;
+    let node = Node::with_agent(&provider).await;
+    let (_, holder) = node.issue(json!({"scopes": ["send"], "maxSpendUsd": 0.0002})).await;
+    let thread = holder.thread(json!({"agent": "helper"})).await;
+    holder.control(&thread, "hold").await.ok();
+    for _ in 0..5 {
+        holder.send(&thread, json!({"content": "go", "account": "root"})).await;
+    }
+    holder.control(&thread, "continue").await.refused(403, "spend limit");
+    holder.control(&thread, "release").await.ok();
+    node.get(&format!("/v1/threads/{thread}/idle")).await.ok();
+    assert_eq!((provider.requests().len(), payloads(&node.entries(&thread).await, "pathway:error").len()), (2, 3));
+    node.ask(&thread, "the operator has no limit").await;
+}
+
+#[tokio::test]
+async fn a_token_with_a_spend_limit_runs_sixteen_at_once_and_no_more() {
+    let provider = Provider::answering(|_| Reply::new().hang()).await;
+    let node = Node::with_agent(&provider).await;
+    let (_, holder) = node.issue(json!({"scopes": ["send"], "maxSpendUsd": 1})).await;
+    let (path, request) = ("/v1/agents/helper/engine", json!(Request::new([Message::user("go")])));
+    let mut calls = Vec::new();
+    for _ in 0..16 {
+        holder.send(&holder.thread(json!({"agent": "helper"})).await, "go").await;
+        calls.push(Sse::open(holder.request("POST", path).json(&request)).await);
+    }
+    until("all the calls", async || (provider.open_responses() == 32).then_some(())).await;
+    holder.post(path, request).await.refused(429, "16 engine calls");
+    let thread = holder.thread(json!({"agent": "helper"})).await;
+    let log = node.ended(&thread, &holder.send(&thread, "go").await, "pathway:error").await;
+    assert_eq!(payloads(&log, "axon:agent:error")[0]["kind"], "rate:error");
 }
 
 #[tokio::test]

@@ -113,6 +113,11 @@ impl Budget {
         self.spent_nano_usd.update(Ordering::Relaxed, Ordering::Relaxed, |spent| spent.saturating_add(nano_usd));
     }
 
+    /// Takes in a total that also covers what was spent in other processes.
+    pub fn catch_up(&self, spent_nano_usd: u64) {
+        self.spent_nano_usd.fetch_max(spent_nano_usd, Ordering::Relaxed);
+    }
+
     pub fn limit_usd(&self) -> f64 {
         self.limit_nano_usd as f64 / 1e9
     }

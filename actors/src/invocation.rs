@@ -159,6 +159,11 @@ impl Invocation {
         self.0.agent.lock().clone()
     }
 
+    /// Whom its message named to pay for it.
+    pub fn account(&self) -> Option<String> {
+        self.step(|steps| steps.open().account.clone()).ok()?
+    }
+
     /// Its conversation as it stands. An answer that calls tools enters together with their results.
     pub fn messages(&self) -> Vec<ContextMessage> {
         self.step(|steps| steps.conversation().messages()).unwrap_or_default()

@@ -100,7 +100,7 @@ impl Core {
 
 /// Checks a message, and gives the entry that records it.
 pub(crate) fn to_input(thread: &Thread, message: SendMessage) -> Result<InputQueued, Fault> {
-    let SendMessage { content, attachments, mode, pathway, input, custom, max_cost_usd, policy } = message;
+    let SendMessage { content, attachments, mode, pathway, input, custom, max_cost_usd, account, policy } = message;
     let attachments = attachments.filter(|attachments| !attachments.is_empty());
     let pathway = pathway.filter(|pathway| pathway != DEFAULT_PATHWAY);
     let has_words = !content.trim().is_empty() || attachments.is_some();
@@ -133,6 +133,7 @@ pub(crate) fn to_input(thread: &Thread, message: SendMessage) -> Result<InputQue
         input,
         custom,
         max_cost_usd,
+        account,
         policy,
         ..InputQueued::default()
     };

@@ -51,6 +51,7 @@ pub(crate) struct Open {
     /// Its own message, until that enters the conversation.
     pub prompt: Option<Queued>,
     pub max_cost_usd: Option<f64>,
+    pub account: Option<String>,
     pub overrides: Option<Box<payload::Overrides>>,
     pub policy: Option<fascicle_wire::Json>,
     /// Used in place of the thread's.
@@ -212,6 +213,7 @@ impl State {
             origin: self.open.first().map_or(seq, |outermost| outermost.origin),
             policy: prompt.as_ref().and_then(|prompt| prompt.input.policy.clone()),
             max_cost_usd: prompt.as_ref().and_then(|prompt| prompt.input.max_cost_usd),
+            account: prompt.as_ref().and_then(|prompt| prompt.input.account.clone()),
             overrides: prompt.as_ref().and_then(|prompt| prompt.input.overrides.clone()),
             prompt,
             isolated: (start.isolated == Some(true)).then(Conversation::default),

@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use fascicle_wire::api::{Scope, TokenInfo};
 use fascicle_wire::{Code, Fault, Filter};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
+use super::ledger::MAX_AT_ONCE;
 use super::rate::Rate;
 use crate::now_ms;
 
@@ -17,6 +19,7 @@ pub struct Caller(Arc<Shared>);
 struct Shared {
     token: TokenInfo,
     rate: Option<Rate>,
+    engine_calls: Arc<Semaphore>,
     revoked: CancellationToken,
 }
 
@@ -24,7 +27,8 @@ impl Caller {
     pub(super) fn new(mut token: TokenInfo) -> Self {
         token.threads.iter_mut().chain(&mut token.agents).for_each(|names| names.sort_unstable());
         let rate = token.requests_per_minute.map(|requests| Rate::per_minute(requests, Instant::now()));
-        Self(Arc::new(Shared { token, rate, revoked: CancellationToken::new() }))
+        let engine_calls = Arc::new(Semaphore::new(MAX_AT_ONCE));
+        Self(Arc::new(Shared { token, rate, engine_calls, revoked: CancellationToken::new() }))
     }
 
     pub fn token(&self) -> &TokenInfo {
@@ -98,6 +102,15 @@ impl Caller {
             let (limit, ms) = (self.token().requests_per_minute.unwrap_or_default(), wait.as_millis() + 1);
             let message = format_args!("this token is over its rate of {limit} requests a minute; retry in {ms} ms");
             (Fault::new(Code::RateLimited, message), wait)
+        })
+    }
+
+    /// A place for a model call outside any invocation, if the token has a spend limit. Hold it until the call is charged.
+    pub(crate) fn start_engine_call(&self) -> Result<Option<OwnedSemaphorePermit>, Fault> {
+        let place = self.token().max_spend_usd.map(|_| self.0.engine_calls.clone().try_acquire_owned());
+        place.transpose().map_err(|_| {
+            let message = format_args!("a token with a spend limit makes {MAX_AT_ONCE} engine calls at once at most");
+            Fault::new(Code::RateLimited, message)
         })
     }
 

@@ -132,7 +132,7 @@ impl Tokens {
         Ok(tokens)
     }
 
-    pub fn exists(&self, id: &str) -> bool {
+    fn exists(&self, id: &str) -> bool {
         self.log.meta_get(&format!("{TOKENS}{id}")).is_some()
     }
 
@@ -167,6 +167,11 @@ impl Tokens {
         };
         Ok(Some(slot.or_insert_with(|| Caller::new(token)).clone()))
     }
+}
+
+/// An issued token, until it is revoked or, some time after it expires, removed.
+pub(super) fn find(log: &Log, id: &str) -> Result<Option<TokenInfo>, Fault> {
+    Ok(meta::get::<Stored>(log, &format!("{TOKENS}{id}"))?.map(|stored| stored.token))
 }
 
 fn check(wish: &CreateToken) -> Result<(), Fault> {

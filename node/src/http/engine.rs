@@ -10,6 +10,7 @@ use fascicle_wire::api::Scope;
 use fascicle_wire::{Code, Fault};
 use futures_util::StreamExt;
 use serde::Deserialize;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Answer, Body, Path, Query, event_stream};
 use crate::{Caller, Service};
@@ -40,10 +41,11 @@ async fn call(
     if request.model.as_ref().is_some_and(|model| model != engine.model()) {
         caller.has(Scope::Admin).map_err(|fault| fault.within("another model is the operator's to choose"))?;
     }
-    service.remaining_usd(&caller).await?;
+    let place = caller.start_engine_call()?;
+    service.ledger().check(caller.token()).await?;
 
     let events = engine.stream(request.clone());
-    let mut meter = Meter { service: service.clone(), caller: caller.clone(), engine, request, answer: None };
+    let mut meter = Meter { service: service.clone(), caller: caller.clone(), engine, request, place, answer: None };
     let events = events.map(move |item| {
         item.iter().for_each(|event| meter.observe(event));
         Ok(proxy::encode(&item))
@@ -58,13 +60,15 @@ struct Meter {
     caller: Caller,
     engine: Arc<dyn Engine>,
     request: Request,
+    /// Present for a caller with a spend limit.
+    place: Option<OwnedSemaphorePermit>,
     /// Present once the provider has taken a request that counts against a limit.
     answer: Option<engine::Answer>,
 }
 
 impl Meter {
     fn observe(&mut self, event: &Event) {
-        if self.caller.token().max_spend_usd.is_some() {
+        if self.place.is_some() {
             self.answer.get_or_insert_default().push(event);
         }
     }
@@ -74,11 +78,12 @@ impl Drop for Meter {
     fn drop(&mut self) {
         let Some(answer) = &self.answer else { return };
         let cost = self.engine.bill(self.request.model.as_deref(), Usage::settle(&self.request, answer)).cost;
-        let (service, caller) = (self.service.clone(), self.caller.clone());
+        let (service, token, place) = (self.service.clone(), self.caller.token().id.clone(), self.place.take());
         tokio::spawn(async move {
-            if let Err(fault) = service.charge(&caller, cost.unwrap_or_default().total_nano_usd()).await {
-                tracing::warn!(token = caller.token().id, %fault, "cannot record the cost of a model call");
+            if let Err(fault) = service.ledger().charge(&token, cost.unwrap_or_default().total_nano_usd()).await {
+                tracing::warn!(token, %fault, "cannot record the cost of a model call");
             }
+            drop(place);
         });
     }
 }

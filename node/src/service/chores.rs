@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fascicle_actors::Control;
+use fascicle_actors::{Control, Outcome};
 use fascicle_wire::api::ThreadInfo;
 use fascicle_wire::journal::Table;
 use fascicle_wire::{Code, Fault};
@@ -88,7 +88,7 @@ impl Service {
 
     async fn tidy(&self) -> Result<(), Fault> {
         let mut stale = meta::stale_receipts(self.log())?;
-        stale.extend(self.tokens().expired()?.into_iter().chain(self.stale_accounts()));
+        stale.extend(self.tokens().expired()?.into_iter().chain(self.ledger().stale_accounts()));
         for changes in stale.chunks(PAGE) {
             self.log().meta_write(changes.to_vec()).await?;
         }
@@ -98,7 +98,7 @@ impl Service {
         let root = &self.root().await?;
         self.each_thread(|thread| async move {
             if self.has_outlived(&thread)
-                && self.log().notes(Table::Busy, &thread.id, None, 1).await?.is_empty()
+                && !self.has_work(&thread).await?
                 // The page may be old by now.
                 && self.has_outlived(&self.log().thread(&thread.id).await?)
             {
@@ -108,6 +108,16 @@ impl Service {
             Ok(())
         })
         .await
+    }
+
+    async fn has_work(&self, thread: &ThreadInfo) -> Result<bool, Fault> {
+        let is_busy = !self.log().notes(Table::Busy, &thread.id, None, 1).await?.is_empty();
+        if is_busy || thread.closed || thread.agent.is_none() {
+            return Ok(is_busy);
+        }
+        // A thread that is held, or waits for an approval, sleeps with its work.
+        let state = self.ask_actor(&thread.id, Control::State, None).await?;
+        Ok(!matches!(state, Outcome::State(state) if state.invocation_id.is_none() && state.queued.is_empty()))
     }
 
     fn has_outlived(&self, thread: &ThreadInfo) -> bool {

@@ -7,7 +7,6 @@ mod chores;
 mod host;
 mod journal;
 mod owner;
-mod spend;
 mod threads;
 
 use std::sync::{Arc, Weak};
@@ -19,7 +18,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 pub use self::owner::Operation;
-use crate::access::Tokens;
+use crate::access::{Ledger, Tokens};
 use crate::{Caller, Limits, Metrics, Registry, Settings};
 
 /// Cheap to clone.
@@ -32,6 +31,7 @@ struct Parts {
     actors: Actors,
     agents: Arc<Registry>,
     tokens: Tokens,
+    ledger: Arc<Ledger>,
     metrics: Arc<Metrics>,
     relays: appends::Relays,
     /// For callers on other threads, such as the QUIC pumps.
@@ -54,11 +54,13 @@ impl Service {
         let tokens = owner::until_quorum(|| Tokens::open(log.clone())).await?;
         let (agents, metrics) = (Arc::new(Registry::new(log.clone())), Arc::<Metrics>::default());
         let journal = Arc::new(journal::LogJournal { log: log.clone(), metrics: metrics.clone() });
-        let options = fascicle_actors::Options { entry_bytes: settings.limits.entry_bytes, ..Default::default() };
+        let ledger = Ledger::new(log.clone());
+        let (entry_bytes, extensions) = (settings.limits.entry_bytes, vec![ledger.extension()]);
+        let options = fascicle_actors::Options { entry_bytes, extensions, ..Default::default() };
         let actors = Actors::new(journal, agents.clone(), options);
         let (relays, runtime, stopping) = (Default::default(), Handle::current(), CancellationToken::new());
         let service =
-            Self(Arc::new(Parts { log, settings, actors, agents, tokens, metrics, relays, runtime, stopping }));
+            Self(Arc::new(Parts { log, settings, actors, agents, tokens, ledger, metrics, relays, runtime, stopping }));
 
         // What other nodes may ask of this one.
         service.offer::<threads::Controlled>();
@@ -96,6 +98,10 @@ impl Service {
 
     pub(crate) fn tokens(&self) -> &Tokens {
         &self.0.tokens
+    }
+
+    pub(crate) fn ledger(&self) -> &Ledger {
+        &self.0.ledger
     }
 
     pub async fn authenticate(&self, token: &str) -> Result<Caller, Fault> {

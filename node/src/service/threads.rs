@@ -123,6 +123,29 @@ impl Service {
         }
     }
 
+    /// Passes on a request that starts work, and names the caller's account in it.
+    async fn metered(
+        &self,
+        caller: &Caller,
+        thread: &str,
+        mut control: Control,
+        request: Option<RequestId>,
+    ) -> Result<Outcome, Fault> {
+        let account = caller.token().max_spend_usd.map(|_| caller.token().id.clone());
+        match &mut control {
+            Control::Send(message) | Control::Enqueue(message) => message.account = account,
+            Control::Revise(revision) => revision.message.account = account,
+            _ if account.is_none() => {}
+            _ => return Err(Fault::new(Code::Forbidden, "a token with a spend limit starts work only by a message")),
+        }
+        match (self.ledger().check(caller.token()).await, &request) {
+            // The first answer is due even if the budget has run out since.
+            (Err(_), Some(request)) if self.log().recall(thread, request).await?.is_some() => {}
+            (checked, _) => checked?,
+        }
+        self.ask_actor(thread, control, request).await
+    }
+
     pub(super) async fn ask_actor(
         &self,
         thread: &str,

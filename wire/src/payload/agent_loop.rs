@@ -46,6 +46,8 @@ shapes! {
         joins: bool,
         /// What its invocation may spend, within the agent's own limit.
         max_cost_usd: f64,
+        /// The id of the token whose spend limit its invocation counts against.
+        account: String,
         overrides: Box<Overrides>,
         client: Box<ClientMessage>,
         /// Narrows the agent's policy for its invocation.

@@ -371,6 +371,8 @@ export interface InputQueued {
   joins?: boolean;
   /** What its invocation may spend, within the agent's own limit. */
   maxCostUsd?: number;
+  /** The id of the token whose spend limit its invocation counts against. */
+  account?: string;
   overrides?: Overrides;
   client?: ClientMessage;
   /** Narrows the agent's policy for its invocation. */
