@@ -7,6 +7,7 @@ mod access;
 mod agents;
 mod api;
 mod bad_input;
+mod capsule;
 mod cli;
 mod connections;
 mod readers;

@@ -75,10 +75,14 @@ impl Node {
 
         let service = Service::start(log, Settings { data: Some(dir), ..settings }).await?;
         agents.into_iter().for_each(|agent| service.agents().register(agent));
-        for source in sources {
-            service.deploy_at_start(source).await?;
+        let folders: Vec<_> = service.settings().agent.iter().cloned().zip(sources).collect();
+        for (dir, source) in &folders {
+            service.deploy_at_start(source.clone()).await.map_err(|fault| fault.within(dir.display()))?;
         }
         let mut chores = service.start_chores();
+        for (dir, source) in folders {
+            chores.spawn(service.clone().reload_on_change(dir, source));
+        }
         let router = http::router(service.clone());
         let gateway = Gateway::start(udp, service.clone(), router.clone()).context("cannot serve QUIC")?;
         let http = AbortOnDropHandle::new(tokio::spawn(http::serve(tcp, tls, service.clone(), origins.guard(router))));

@@ -137,6 +137,37 @@ declare namespace Fascicle {
     idempotent?: boolean;
     execute(parameters: Parameters, call: { update(progress: unknown): Promise<void> }): unknown;
   }
+
+  /** What a file in `middleware/` is given. It rejects the request by throwing. */
+  interface Request {
+    pathway: string;
+    threadId: string;
+    invocationId: string;
+    content: string;
+    input: unknown;
+  }
+
+  type Part = { type: "text"; text: string } | { type: "image" | "file"; mimeType?: string; data?: string; url?: string };
+
+  type Message =
+    | { role: "user"; content: Part[] }
+    | { role: "assistant"; text: string; calls?: unknown[] }
+    | { role: "toolResult"; tool: string; content: Part[] }
+    | { role?: undefined; custom: { name: string; data: unknown } };
+
+  type ToolCall = { tool: string; callId: string; args: Record<string, unknown> };
+  type ToolResult = { content: string; details?: unknown; isError?: boolean; terminate?: boolean };
+  /** Returning nothing changes nothing. */
+  type Hook<Given, Change> = (given: Given) => Change | undefined | Promise<Change | undefined>;
+
+  /** The functions that `hooks.ts` may export. */
+  interface Hooks {
+    transformContext: Hook<Message[], Message[]>;
+    convertToLlm: Hook<Message[], Message[]>;
+    getApiKey: Hook<string, string>;
+    beforeToolCall: Hook<ToolCall, { block?: boolean; reason?: string; args?: unknown }>;
+    afterToolCall: Hook<ToolCall & { result: ToolResult }, Partial<ToolResult>>;
+  }
 }
 
 declare const process: Fascicle.Process;

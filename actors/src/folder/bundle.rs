@@ -39,12 +39,11 @@ impl Bundle {
         let mut reader = Reader { dir, bundle: Self::default(), bytes: 0 };
         let mut dotenv = Dotenv::default();
         for name in reader.list("")? {
-            let known =
-                FILES.iter().chain(&FOLDERS).chain(&[DOTENV_FILE]).find(|known| known.eq_ignore_ascii_case(&name));
+            let known = Self::published_names().find(|known| known.eq_ignore_ascii_case(&name));
             match known {
                 // It would work on the author's machine, and be missing on another.
-                Some(known) if *known != name => return Err(reader.error(&name, format_args!("rename it to {known}"))),
-                Some(&DOTENV_FILE) => dotenv = Dotenv::parse(&text(DOTENV_FILE, &reader.read_file(&name)?)?)?,
+                Some(known) if known != name => return Err(reader.error(&name, format_args!("rename it to {known}"))),
+                Some(DOTENV_FILE) => dotenv = Dotenv::parse(&text(DOTENV_FILE, &reader.read_file(&name)?)?)?,
                 Some(_) => reader.add(name, 0)?,
                 None => {}
             }
@@ -53,6 +52,11 @@ impl Bundle {
             return Err(reader.error(CONFIG_FILE, "there is no such file; `fascicle init` makes one"));
         }
         Ok((reader.bundle, dotenv))
+    }
+
+    /// The names in a folder that [`read`](Self::read) looks at.
+    pub fn published_names() -> impl Iterator<Item = &'static str> {
+        FILES.into_iter().chain(FOLDERS).chain([DOTENV_FILE])
     }
 
     /// A hash of the paths and contents. Since `.env` is no part of it, it tells nothing of a secret.

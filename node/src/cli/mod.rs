@@ -4,6 +4,9 @@ mod ask;
 mod cancel;
 mod completions;
 mod deploy;
+mod escalations;
+mod init;
+mod run;
 mod serve;
 mod tail;
 mod target;
@@ -36,6 +39,11 @@ commands! {
     Tail(tail::Tail),
     Threads(threads::Threads),
     Cancel(cancel::Cancel),
+    Escalations(escalations::Escalations),
+    Approve(escalations::Approve),
+    Deny(escalations::Deny),
+    Init(init::Init),
+    Run(run::Run),
     Deploy(deploy::Deploy),
     Undeploy(deploy::Undeploy),
     Agents(deploy::Agents),

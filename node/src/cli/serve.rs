@@ -104,7 +104,7 @@ fn greet(node: &Node, settings: &Settings) {
 }
 
 /// As one word of a shell command.
-fn quoted(word: &str) -> String {
+pub(super) fn quoted(word: &str) -> String {
     if word.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c)) {
         return word.to_owned();
     }

@@ -4,6 +4,7 @@
 //! its handler takes a [`Caller`](crate::Caller) to check the scope.
 
 mod agents;
+mod capsules;
 mod connection;
 mod controls;
 mod cors;
@@ -12,6 +13,7 @@ mod entries;
 mod extract;
 mod guard;
 mod health;
+mod pathways;
 mod refusal;
 mod server;
 mod sse;
@@ -26,6 +28,7 @@ use fascicle_wire::{Code, Fault};
 
 pub(crate) use self::cors::Origins;
 pub use self::extract::{Body, Key, Nothing, Path, Query};
+pub(crate) use self::pathways::thread_label;
 pub use self::refusal::{Answer, Refused};
 pub(crate) use self::server::serve;
 pub use self::sse::event_stream;
@@ -35,10 +38,12 @@ use crate::Service;
 pub fn router(service: Service) -> Router {
     Router::new()
         .merge(agents::routes())
+        .merge(capsules::routes())
         .merge(controls::routes())
         .merge(engine::routes())
         .merge(entries::routes())
         .merge(health::routes())
+        .merge(pathways::routes())
         .merge(threads::routes())
         .merge(tokens::routes())
         .fallback(no_route)

@@ -36,7 +36,7 @@ impl Service {
         request: Option<RequestId>,
     ) -> Result<AgentInfo, Fault> {
         caller.may(Scope::Admin)?;
-        let (name, source) = checked(source).await?;
+        let (name, source) = self.checked(source).await?;
         let deployed = self.store(&name, &source, request).await?;
         self.let_owners_catch_up().await;
         Ok(deployed)
@@ -44,7 +44,7 @@ impl Service {
 
     /// With an agent that has not changed, a node starts without waiting for the others.
     pub(crate) async fn deploy_at_start(&self, source: Source) -> Result<(), Fault> {
-        let (name, source) = checked(source).await?;
+        let (name, source) = self.checked(source).await?;
         if !self.agents().deployment(&name, &source)?.0.is_empty() {
             owner::until_quorum(|| self.store(&name, &source, None)).await?;
         }
@@ -91,16 +91,22 @@ impl Service {
             }
         }
     }
-}
 
-/// Gives the source back with its agent's name, if it builds.
-async fn checked(source: Source) -> Result<(String, Source), Fault> {
-    let build = tokio::task::spawn_blocking(|| source.build().map(|agent| (agent, source)));
-    let (agent, source) = build.await.map_err(Fault::internal)??;
-    if agent.name == Definition::demo().name {
-        return Err(Fault::new(Code::Conflict, "the agent demo is built in; choose another name in agent.toml"));
+    /// Gives the source back with its agent's name, if it builds.
+    async fn checked(&self, source: Source) -> Result<(String, Source), Fault> {
+        let build = tokio::task::spawn_blocking(|| source.build().map(|agent| (agent, source)));
+        let (agent, source) = build.await.map_err(Fault::internal)??;
+        if agent.name == Definition::demo().name {
+            return Err(Fault::new(Code::Conflict, "the agent demo is built in; choose another name in agent.toml"));
+        }
+        if let Some(folder) = &agent.folder {
+            self.capsules().check(folder).await?;
+            for name in folder.missing_needs() {
+                tracing::warn!(agent = agent.name, "{name} is in env.needs, but not in .env, env.pass or env.set");
+            }
+        }
+        Ok((agent.name, source))
     }
-    Ok((agent.name, source))
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -22,6 +22,8 @@ impl Service {
         }
         chores.spawn(self.clone().follow_metadata());
         chores.spawn(self.clone().keep_tidy());
+        chores.spawn(self.clone().hand_over_workspaces());
+        chores.spawn(self.clone().report_sandbox());
         chores
     }
 

@@ -3,15 +3,19 @@
 
 mod agents;
 mod appends;
+mod capsules;
 mod chores;
 mod host;
 mod journal;
 mod owner;
+mod reload;
 mod threads;
+mod workspaces;
 
 use std::sync::{Arc, Weak};
 
 use fascicle_actors::Actors;
+use fascicle_actors::capsule::Capsules;
 use fascicle_log::Log;
 use fascicle_wire::Fault;
 use tokio::runtime::Handle;
@@ -30,6 +34,7 @@ struct Parts {
     settings: Settings,
     actors: Actors,
     agents: Arc<Registry>,
+    capsules: Arc<Capsules>,
     tokens: Tokens,
     ledger: Arc<Ledger>,
     metrics: Arc<Metrics>,
@@ -54,19 +59,21 @@ impl Service {
         let tokens = owner::until_quorum(|| Tokens::open(log.clone())).await?;
         let (agents, metrics) = (Arc::new(Registry::new(log.clone())), Arc::<Metrics>::default());
         let journal = Arc::new(journal::LogJournal { log: log.clone(), metrics: metrics.clone() });
+        let capsules = capsules::capsules(&log, &settings);
         let ledger = Ledger::new(log.clone());
-        let (entry_bytes, extensions) = (settings.limits.entry_bytes, vec![ledger.extension()]);
+        let (entry_bytes, extensions) = (settings.limits.entry_bytes, vec![ledger.extension(), capsules.extension()]);
         let options = fascicle_actors::Options { entry_bytes, extensions, ..Default::default() };
         let actors = Actors::new(journal, agents.clone(), options);
         let (relays, runtime, stopping) = (Default::default(), Handle::current(), CancellationToken::new());
         let service =
-            Self(Arc::new(Parts { log, settings, actors, agents, tokens, ledger, metrics, relays, runtime, stopping }));
+            Self(Arc::new(Parts { log, settings, actors, agents, capsules, tokens, ledger, metrics, relays, runtime, stopping }));
 
         // What other nodes may ask of this one.
         service.offer::<threads::Controlled>();
         service.offer::<threads::Wake>();
         service.offer::<agents::CatchUp>();
         service.offer_appends();
+        service.offer_capsules();
         Ok(service)
     }
 
@@ -90,6 +97,10 @@ impl Service {
 
     pub fn agents(&self) -> &Registry {
         &self.0.agents
+    }
+
+    pub fn capsules(&self) -> &Capsules {
+        &self.0.capsules
     }
 
     pub fn metrics(&self) -> &Metrics {

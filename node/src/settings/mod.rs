@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
+use fascicle_capsule::Sandbox;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
@@ -24,9 +25,13 @@ pub struct Settings {
     #[arg(long, env = "FASCICLE_LISTEN", value_name = "ADDR", default_value_t = Settings::default().listen)]
     pub listen: SocketAddr,
 
-    /// An agent's folder, to deploy at start. Repeat it for more
+    /// An agent's folder, to deploy at start and whenever it changes. Repeat it for more
     #[arg(long, env = "FASCICLE_AGENT", value_name = "DIR")]
     pub agent: Vec<PathBuf>,
+
+    /// What confines commands: auto (the strongest that the host allows), landlock (no namespaces) or off
+    #[arg(long, env = "FASCICLE_SANDBOX", value_name = "KIND", default_value = "auto")]
+    pub sandbox: Sandbox,
 
     /// Joins the cluster that printed this invitation. A node that is already a member ignores it
     #[arg(long, env = "FASCICLE_JOIN", value_name = "INVITE", hide_env_values = true, help_heading = "Cluster")]
@@ -108,6 +113,10 @@ pub struct Limits {
     #[arg(default_value_t = Limits::default().thread_id_bytes)]
     pub thread_id_bytes: usize,
 
+    /// Seconds that a command may run, unless its agent sets capsule.time_s
+    #[arg(long, env = "FASCICLE_COMMAND_S", value_name = "N", default_value_t = Limits::default().command_s)]
+    pub command_s: u64,
+
     /// The memory for request bodies, all together. Past it the answer is "busy"
     #[arg(long, env = "FASCICLE_BODIES_BYTES", value_name = "N", default_value_t = Limits::default().bodies_bytes)]
     pub bodies_bytes: usize,
@@ -141,6 +150,7 @@ impl Default for Settings {
             data: None,
             listen: (Ipv4Addr::LOCALHOST, DEFAULT_PORT).into(),
             agent: Vec::new(),
+            sandbox: Sandbox::Auto,
             join: None,
             advertise: None,
             peer_listen: None,
@@ -165,6 +175,7 @@ impl Default for Limits {
             request_bytes: 32 << 20,
             entry_bytes: 16 << 20,
             thread_id_bytes: 200,
+            command_s: 300,
             bodies_bytes: 256 << 20,
             tails_bytes: log.tail_budget_bytes,
             checkpoint_bytes: log.checkpoint_bytes,
@@ -190,6 +201,7 @@ impl Settings {
             ("thread-id-bytes", limits.thread_id_bytes as u64, 64, 255),
             ("bodies-bytes", limits.bodies_bytes as u64, limits.request_bytes as u64, 1 << 40),
             ("http-connections", limits.http_connections as u64, 1, 1 << 24),
+            ("command-s", limits.command_s, 1, 1_000_000_000),
             ("stall-s", limits.stall_s, 1, 86_400),
             ("idle-s", limits.idle_s, 1, 86_400),
         ];
