@@ -28,7 +28,7 @@ async fn a_timeout_returns_the_partial_output_and_leaves_no_survivor() {
     assert_eq!(told, "partial\n[the command passed its time limit of 3s and was stopped]");
     desk.until_none_runs().await;
     let told = desk.ts("const kept = 7\nwhile (true) { Math.abs(kept) }").await;
-    assert!(told.contains("time limit") && told.contains(":2: while (true)"), "{told}");
+    assert!(told.contains("time limit") && told.contains("just after:\n    at command-1:"), "{told}");
     assert_eq!(desk.ts("kept").await, "7");
     assert_eq!(error_kinds(&desk.log().await), ["capsule:error"; 2]);
 }

@@ -15,9 +15,9 @@ async fn a_command_reaches_neither_keys_nor_other_threads_nor_the_hosts_environm
         desk.sh("echo other-threads-text > file").await;
         let others = desk.workspace().join("file");
         desk.thread = desk.node.thread(json!({"agent": "helper"})).await;
-        let mut files = files_under(&desk.data().join("identity"));
+        let mut files = vec![desk.data().join("identity.json")];
         files.extend([others, desk.data().join("client.json"), desk.launch.root().join("agent/.env")]);
-        assert!(files.len() > 3 && files.iter().all(|file| file.exists()));
+        assert!(files.iter().all(|file| file.exists()));
         let files: Vec<_> = files.iter().map(|file| file.display().to_string()).collect();
         assert_eq!(desk.sh(&format!("cat {} 2>/dev/null | wc -c", files.join(" "))).await.trim(), "0");
         assert!(desk.sh("env").await.contains("OWN=[secret:OWN]\n"));

@@ -61,7 +61,9 @@ impl Command {
                     self.print(stream, &text).await;
                 }
                 let place = account.strip_prefix("InternalError: interrupted").filter(|_| worker.is_alive());
-                Err(self.explain(cut).await + place.unwrap_or_default())
+                // For a loop, the interpreter gives the last position before its head.
+                let place = place.filter(|place| !place.is_empty()).map(|place| format!(", at or just after:{place}"));
+                Err(self.explain(cut).await + &place.unwrap_or_default())
             }
         };
         match result {

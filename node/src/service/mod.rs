@@ -65,8 +65,19 @@ impl Service {
         let options = fascicle_actors::Options { entry_bytes, extensions, ..Default::default() };
         let actors = Actors::new(journal, agents.clone(), options);
         let (relays, runtime, stopping) = (Default::default(), Handle::current(), CancellationToken::new());
-        let service =
-            Self(Arc::new(Parts { log, settings, actors, agents, capsules, tokens, ledger, metrics, relays, runtime, stopping }));
+        let service = Self(Arc::new(Parts {
+            log,
+            settings,
+            actors,
+            agents,
+            capsules,
+            tokens,
+            ledger,
+            metrics,
+            relays,
+            runtime,
+            stopping,
+        }));
 
         // What other nodes may ask of this one.
         service.offer::<threads::Controlled>();
