@@ -15,7 +15,8 @@ export const $engine = (name?: string): Fascicle.Engine => ({
 
 async function file<Result>(operation: "read" | "write" | "list", path: string, text?: string): Promise<Result> {
   // For the model's code it would be a way around the policy.
-  if (native.setup.role === "model") throw new Error(`workspace.${operation} is for the agent's own files: use process.run`);
+  if (native.setup.role === "model")
+    throw new Error(`workspace.${operation} is for the agent's own files: use process.run`);
   return native.file(operation, path, text?.toWellFormed() ?? null);
 }
 

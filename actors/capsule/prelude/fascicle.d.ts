@@ -147,7 +147,8 @@ declare namespace Fascicle {
     input: unknown;
   }
 
-  type Part = { type: "text"; text: string } | { type: "image" | "file"; mimeType?: string; data?: string; url?: string };
+  type Part =
+    { type: "text"; text: string } | { type: "image" | "file"; mimeType?: string; data?: string; url?: string };
 
   type Message =
     | { role: "user"; content: Part[] }

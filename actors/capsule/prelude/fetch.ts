@@ -92,10 +92,14 @@ export class AbortController {
   }
 }
 
-export async function fetch(url: unknown, { method = "GET", body, redirect, signal, ...init }: Init = {}): Promise<Response> {
+export async function fetch(
+  url: unknown,
+  { method = "GET", body, redirect, signal, ...init }: Init = {},
+): Promise<Response> {
   signal?.throwIfAborted();
   const headers = new Headers(init.headers);
-  const type = typeof body === "string" ? "text/plain" : body instanceof URLSearchParams && "application/x-www-form-urlencoded";
+  const type =
+    typeof body === "string" ? "text/plain" : body instanceof URLSearchParams && "application/x-www-form-urlencoded";
   if (type && !headers.has("content-type")) headers.set("content-type", `${type};charset=UTF-8`);
   const request = { method: method.toUpperCase(), headers: [...headers], body: bodyBytes(body).toBase64(), redirect };
   const { result, cancel } = open<Head & { body: string }>("fetch", [`${url}`, request]);

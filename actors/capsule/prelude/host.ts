@@ -139,7 +139,10 @@ export async function* iterate<Item>(
       const batch = items;
       items = [];
       if (batch.length > 0) yield* batch;
-      else await new Promise<void>((resolve) => { wake = resolve; });
+      else
+        await new Promise<void>((resolve) => {
+          wake = resolve;
+        });
     }
     await result;
   } finally {

@@ -27,7 +27,8 @@ function inspect(value: unknown, parents: unknown[]): string {
   if (parents.length >= MAX_DEPTH) return `[${kind}]`;
   const inner = (item: unknown) => inspect(item, [...parents, value]);
   const label = kind === "Object" || kind === "Array" ? "" : `${kind} `;
-  if (value instanceof Map) return list(`${label}{`, [...value], ([key, item]) => `${inner(key)} => ${inner(item)}`, "}");
+  if (value instanceof Map)
+    return list(`${label}{`, [...value], ([key, item]) => `${inner(key)} => ${inner(item)}`, "}");
   if (Array.isArray(value) || value instanceof Set || ArrayBuffer.isView(value)) {
     return list(`${label}[`, Array.from(value as Iterable<unknown>), inner, "]");
   }

@@ -6,7 +6,8 @@ type Command = { kind: "command"; code: string; modules: Record<string, string[]
 export type AuthorJob =
   | { kind: "call"; source: string; export: string; args: unknown[] }
   | { kind: "script"; source: string; args: unknown }
-  | { kind: "describe" | "parse"; source: string };
+  | { kind: "describe"; source: string }
+  | { kind: "parse"; source: string };
 
 /** The globals that each prelude file exports. A file is compiled when one of them is first read. */
 const GLOBALS = {
@@ -43,12 +44,14 @@ const warn = (...values: unknown[]) => print("stderr", `${format(values)}\n`);
 const timers = new Map<number, { at: number; everyMs?: number; run?: Run; fire(): void }>();
 let lastTimer = 0;
 
-const timer = (repeats: boolean) => (callback: (...args: unknown[]) => void, ms = 0, ...args: unknown[]) => {
-  const delay = Math.max(Number(ms) || 0, Number(repeats));
-  const everyMs = repeats ? delay : undefined;
-  timers.set(++lastTimer, { at: now() + delay, everyMs, run: context.run, fire: () => callback(...args) });
-  return lastTimer;
-};
+const timer =
+  (repeats: boolean) =>
+  (callback: (...args: unknown[]) => void, ms = 0, ...args: unknown[]) => {
+    const delay = Math.max(Number(ms) || 0, Number(repeats));
+    const everyMs = repeats ? delay : undefined;
+    timers.set(++lastTimer, { at: now() + delay, everyMs, run: context.run, fire: () => callback(...args) });
+    return lastTimer;
+  };
 const clear = (id: number) => void timers.delete(id);
 
 Object.assign(scope, {
@@ -100,9 +103,12 @@ function start({ run: id, cwd, job }: { run: number; cwd: string; job: Command |
   enter(run);
   print("stdout", context.unheard);
   context.unheard = "";
-  const work = job.kind === "command" ? command(run, job) : native.prelude<typeof import("./author")>("author").perform(job, id);
+  const work =
+    job.kind === "command" ? command(run, job) : native.prelude<typeof import("./author")>("author").perform(job, id);
   work.then(
-    (value) => { run.result = { value: value ?? null }; },
+    (value) => {
+      run.result = { value: value ?? null };
+    },
     (error) => fail(run, describe(error)),
   );
 }
@@ -146,7 +152,8 @@ export function crashed(error: unknown): void {
 }
 
 const unhandled = new Map<unknown, unknown>();
-native.onRejection = (promise, reason, handled) => void (handled ? unhandled.delete(promise) : unhandled.set(promise, reason));
+native.onRejection = (promise, reason, handled) =>
+  void (handled ? unhandled.delete(promise) : unhandled.set(promise, reason));
 
 /** Called when no code is left to run. Ends the runs that are done, and returns the time until the next timer. */
 export function settle(): number | undefined {

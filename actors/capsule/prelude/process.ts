@@ -13,7 +13,8 @@ const MAX_LINE = 1 << 20;
 const BOTH: Stream[] = ["stdout", "stderr"];
 
 // `search` ignores the position that a global RegExp remembers between uses.
-const fits = (line: string, pattern: Pattern = "") => (typeof pattern === "string" ? line.includes(pattern) : line.search(pattern) >= 0);
+const fits = (line: string, pattern: Pattern = "") =>
+  typeof pattern === "string" ? line.includes(pattern) : line.search(pattern) >= 0;
 const bare = (line: string) => (line.endsWith("\r") ? line.slice(0, -1) : line);
 
 /** Whole lines from each stream, in the order in which they were completed. */
@@ -33,7 +34,10 @@ class Lines {
 }
 
 class LiveProcHandle implements Fascicle.LiveProcHandle {
-  procId = `proc_${native.random(6).map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;
+  procId = `proc_${native
+    .random(6)
+    .map((byte) => byte.toString(16).padStart(2, "0"))
+    .join("")}`;
   command: string;
   pid: number | undefined;
   cwd: string;
@@ -54,7 +58,12 @@ class LiveProcHandle implements Fascicle.LiveProcHandle {
     const request = resolve(options);
     this.cwd = request.cwd;
     const hear = (event: Event) => ("pid" in event ? Object.assign(this, event) : this.#append(event));
-    this.#exited = open<{ exitCode: number; err?: string }>("process.spawn", [this.procId, command, request], hear, true)
+    this.#exited = open<{ exitCode: number; err?: string }>(
+      "process.spawn",
+      [this.procId, command, request],
+      hear,
+      true,
+    )
       .result.catch((error) => ({ exitCode: 126, err: error.message }))
       .then(({ exitCode, err }) => {
         for (const line of this.#splitter.rest()) this.#emit(line, this.#listeners);
@@ -113,7 +122,9 @@ class LiveProcHandle implements Fascicle.LiveProcHandle {
   }
 
   stdout(streams: Stream | Stream[] = "stdout"): string {
-    return this.#select(streams).map(({ text }) => text).join("");
+    return this.#select(streams)
+      .map(({ text }) => text)
+      .join("");
   }
 
   tail(lines = 10): string {
@@ -168,7 +179,10 @@ class LiveProcHandle implements Fascicle.LiveProcHandle {
     for (let index = Math.max(0, lines.length - (query.lines ?? lines.length)); index < lines.length; index++) {
       const text = lines[index];
       if (!(pattern ? fits(text, pattern) : fits(fold(text), fold(search ?? "")))) continue;
-      const [before, after] = [lines.slice(Math.max(0, index - around), index), lines.slice(index + 1, index + 1 + around)];
+      const [before, after] = [
+        lines.slice(Math.max(0, index - around), index),
+        lines.slice(index + 1, index + 1 + around),
+      ];
       matches.push({ text, line: index + 1, before, after });
     }
     return { lines, matches, totalLines: lines.length, matchedLines: matches.length, raw: this.stdout(include) };
@@ -186,7 +200,10 @@ function absolute(path: string): string {
 
 function resolve(options: Fascicle.SpawnOptions) {
   const defined = Object.entries({ ...process.env, ...options.env }).filter(([, value]) => value !== undefined);
-  return { cwd: absolute(options.cwd ?? "."), env: Object.fromEntries(defined.map(([key, value]) => [key, `${value}`])) };
+  return {
+    cwd: absolute(options.cwd ?? "."),
+    env: Object.fromEntries(defined.map(([key, value]) => [key, `${value}`])),
+  };
 }
 
 const writer = (stream: Stream) => ({

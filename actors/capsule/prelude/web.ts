@@ -4,9 +4,13 @@ import { native } from "./host";
 
 type Pair = [string, string];
 
-const decode = (text: string) => text.replaceAll("+", " ").replace(/(%[\da-f]{2})+/gi, (run) => native.decodeHex(run.replaceAll("%", "")));
+const decode = (text: string) =>
+  text.replaceAll("+", " ").replace(/(%[\da-f]{2})+/gi, (run) => native.decodeHex(run.replaceAll("%", "")));
 const percent = (mark: string) => `%${mark.charCodeAt(0).toString(16).toUpperCase()}`;
-const encode = (text: string) => encodeURIComponent(text.toWellFormed()).replace(/[!'()~]/g, percent).replaceAll("%20", "+");
+const encode = (text: string) =>
+  encodeURIComponent(text.toWellFormed())
+    .replace(/[!'()~]/g, percent)
+    .replaceAll("%20", "+");
 
 /** An ordered list of names and values, as both query strings and headers are. */
 export class Pairs {
@@ -101,7 +105,19 @@ export class URLSearchParams extends Pairs {
   }
 }
 
-const PARTS = ["href", "protocol", "username", "password", "host", "hostname", "port", "pathname", "search", "hash", "origin"];
+const PARTS = [
+  "href",
+  "protocol",
+  "username",
+  "password",
+  "host",
+  "hostname",
+  "port",
+  "pathname",
+  "search",
+  "hash",
+  "origin",
+];
 
 function valid(parts: string[] | undefined, input: unknown): string[] {
   if (!parts) throw new TypeError(`Invalid URL: ${input}`);
@@ -149,7 +165,9 @@ export class URL {
 }
 
 export function bytesOf(data: ArrayBuffer | ArrayBufferView): Uint8Array {
-  return ArrayBuffer.isView(data) ? new Uint8Array(data.buffer, data.byteOffset, data.byteLength) : new Uint8Array(data);
+  return ArrayBuffer.isView(data)
+    ? new Uint8Array(data.buffer, data.byteOffset, data.byteLength)
+    : new Uint8Array(data);
 }
 
 export class TextEncoder {
@@ -199,21 +217,24 @@ export const crypto = {
 export function structuredClone<Value>(original: Value): Value {
   const copies = new Map<unknown, unknown>();
   const clone = (value: unknown): unknown => {
-    if (typeof value === "function" || typeof value === "symbol") throw new TypeError(`a ${typeof value} cannot be cloned`);
+    if (typeof value === "function" || typeof value === "symbol")
+      throw new TypeError(`a ${typeof value} cannot be cloned`);
     if (typeof value !== "object" || value === null) return value;
     if (copies.has(value)) return copies.get(value);
     if (value instanceof ArrayBuffer) return value.slice(0);
     const Kind = value.constructor as new (from?: unknown) => object;
     if (ArrayBuffer.isView(value)) return new Kind(bytesOf(value).slice().buffer);
     if (value instanceof Date || value instanceof RegExp) return new Kind(value);
-    if (value instanceof Error) return Object.assign(new Error(value.message), { name: value.name, stack: value.stack });
+    if (value instanceof Error)
+      return Object.assign(new Error(value.message), { name: value.name, stack: value.stack });
     const copy = value instanceof Map ? new Map() : value instanceof Set ? new Set() : Array.isArray(value) ? [] : {};
     copies.set(value, copy);
     if (copy instanceof Map) for (const [key, item] of value as typeof copy) copy.set(clone(key), clone(item));
     else if (copy instanceof Set) for (const item of value as typeof copy) copy.add(clone(item));
-    else for (const [key, item] of Object.entries(value)) {
-      Object.defineProperty(copy, key, { value: clone(item), writable: true, enumerable: true, configurable: true });
-    }
+    else
+      for (const [key, item] of Object.entries(value)) {
+        Object.defineProperty(copy, key, { value: clone(item), writable: true, enumerable: true, configurable: true });
+      }
     return copy;
   };
   return clone(original) as Value;

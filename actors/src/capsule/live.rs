@@ -199,7 +199,7 @@ impl Actor for CapsuleActor {
 
     async fn handle(&self, myself: ActorRef<Review>, _: Review, live: &mut Running) -> Result<(), ActorProcessingErr> {
         let left = self.review(&myself, &live.0).await;
-        if !left.is_zero() && live.0.capsule.is_alive() {
+        if !left.is_zero() {
             myself.send_after(left, || Review);
         }
         Ok(())

@@ -21,7 +21,8 @@ const PAGE: usize = 256;
 pub(super) fn capsules(log: &Log, settings: &Settings) -> Arc<Capsules> {
     Capsules::new(Options {
         sandbox: settings.sandbox,
-        hidden: settings.agent.iter().map(|folder| folder.join(".env")).collect(),
+        // A command that could edit `agent.toml` could have its own policy reloaded.
+        hidden: settings.agent.iter().flat_map(|folder| [".env", "agent.toml"].map(|file| folder.join(file))).collect(),
         command_time: Duration::from_secs(settings.limits.command_s),
         peers: Some(Arc::new(Cluster(log.clone()))),
         ..Options::new(settings.data.clone().unwrap_or_default())
