@@ -23,19 +23,26 @@ pub struct Contest {
 impl Contest {
     pub fn new(scenario: Scenario, quick: bool) -> Self {
         use Entrant::*;
+        const DURABLE: &[Entrant] = &[ValkeyStreams, Jetstream, DurableStreams];
         let usual = Plan { duration: Duration::from_secs(if quick { 2 } else { 5 }), ..Plan::usual(scenario) };
         let (plan, rivals, others): (_, &[_], &[_]) = match scenario {
-            Scenario::Burst => (usual, &[ValkeyTlsJson, ValkeyTls, Valkey, NatsTls, Nats], &[]),
-            Scenario::Fleet => (Plan { threads: 2000, ..usual }, &[ValkeyStreams, Jetstream], &[]),
-            Scenario::Audience => (Plan { connections: 2000, ..usual }, &[ValkeyTls, NatsTls], &[Valkey, Nats]),
-            Scenario::Ingest => (usual, &[ValkeyStreams, Jetstream], &[]),
+            Scenario::Burst => {
+                (usual, &[ValkeyTlsJson, ValkeyTls, Valkey, NatsTls, Nats, DurableStreams], &[FascicleSse])
+            }
+            Scenario::Fleet => (Plan { threads: 2000, ..usual }, DURABLE, &[]),
+            Scenario::Audience => (
+                Plan { connections: 2000, ..usual },
+                &[ValkeyTls, NatsTls],
+                &[Valkey, Nats, DurableStreams, FascicleSse],
+            ),
+            Scenario::Ingest => (usual, DURABLE, &[FascicleBatched]),
             Scenario::Replicated => (usual, &[Jetstream], &[]),
-            Scenario::Replay => (Plan { entries: 1_000_000, ..usual }, &[ValkeyStreams, Jetstream], &[]),
+            Scenario::Replay => (Plan { entries: 1_000_000, ..usual }, DURABLE, &[FascicleSse]),
             Scenario::Idle => {
                 let threads = if quick { 100_000 } else { 1_000_000 };
                 (Plan { connections: 10_000, threads, ..usual }, &[ValkeyTls, NatsTls], &[])
             }
-            Scenario::Agents => (usual, &[], &[]),
+            Scenario::Agents => (usual, &[Pi], &[]),
         };
         let searches = matches!(scenario, Scenario::Fleet | Scenario::Audience);
         let limit = searches.then_some(Limit { most: 64_000, refinements: if quick { 2 } else { 3 } });

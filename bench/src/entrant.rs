@@ -11,7 +11,7 @@ use fascicle_loadtest::target::{Fascicle, Launch, Nodes};
 use fascicle_loadtest::{Outcome, Plan, Scenario, System, scenario};
 use indicatif::ProgressBar;
 
-use crate::peers::{Form, Nats, Security, Valkey, nats, valkey};
+use crate::peers::{DurableStreams, FascicleSse, Form, Nats, Pi, Security, Valkey, durable_streams, nats, pi, valkey};
 use crate::programs;
 
 /// What every run needs.
@@ -39,6 +39,14 @@ pub enum Entrant {
     Nats,
     /// NATS JetStream on files, with its default, lazy sync
     Jetstream,
+    /// Durable Streams, with all of a connection's tokens in flight in one request
+    DurableStreams,
+    /// pi-agent-core, which stores nothing
+    Pi,
+    /// Fascicle, read as JSON over SSE
+    FascicleSse,
+    /// Fascicle, with its appends batched as those of Durable Streams are
+    FascicleBatched,
 }
 
 impl fmt::Display for Entrant {
@@ -50,7 +58,9 @@ impl fmt::Display for Entrant {
 impl Entrant {
     pub fn check_installed(self) -> Result<()> {
         let program = match self {
-            Self::Fascicle => return Ok(()),
+            Self::Fascicle | Self::FascicleSse | Self::FascicleBatched => return Ok(()),
+            Self::Pi => return pi::check_installed(),
+            Self::DurableStreams => durable_streams::PROGRAM,
             Self::ValkeyTlsJson | Self::ValkeyTls | Self::Valkey | Self::ValkeyStreams => valkey::PROGRAM,
             Self::NatsTls | Self::Nats | Self::Jetstream => nats::PROGRAM,
         };
@@ -60,14 +70,18 @@ impl Entrant {
     /// Starts the system afresh, runs the plan on it, and removes it.
     pub async fn run(self, plan: &Plan, arena: &Arena) -> Result<Outcome> {
         let Arena { host, progress, .. } = arena;
+        // HTTP/1.1 has one request in flight on a connection, so only a batch puts as many tokens there.
+        let batched = plan.scenario == Scenario::Ingest && matches!(self, Self::DurableStreams | Self::FascicleBatched);
+        let plan = &Plan { batch: if batched { plan.in_flight } else { plan.batch }, ..plan.clone() };
         show_plan(progress, &self.to_string(), plan);
         let nodes = if plan.scenario == Scenario::Replicated { 3 } else { 1 };
+        let launch = Launch { binary: arena.fascicle.clone(), arguments: Vec::new() };
+        let fascicle = async || Fascicle::on(Nodes::form(host, launch, nodes).await?);
         let system: Box<dyn System> = match self {
-            Self::Fascicle => {
-                let launch = Launch { binary: arena.fascicle.clone(), arguments: Vec::new() };
-                let target = Fascicle::on(Nodes::form(host, launch, nodes).await?)?;
-                return target.test(plan, 0, progress).await;
-            }
+            Self::Fascicle | Self::FascicleBatched => return fascicle().await?.test(plan, 0, progress).await,
+            Self::Pi => return scenario::agents::run(plan, &Pi::new(host)?, progress).await,
+            Self::FascicleSse => Box::new(FascicleSse::new(fascicle().await?)?),
+            Self::DurableStreams => Box::new(DurableStreams::start(host, plan).await?),
             Self::ValkeyTlsJson => Box::new(Valkey::pub_sub(host, Security::Tls, Form::Json).await?),
             Self::ValkeyTls => Box::new(Valkey::pub_sub(host, Security::Tls, Form::Record).await?),
             Self::Valkey => Box::new(Valkey::pub_sub(host, Security::Plain, Form::Record).await?),

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::value_parser;
-use fascicle_client::{Access, Client};
+use fascicle_client::Access;
 use indicatif::ProgressBar;
 
 use crate::host::{self, Host};
@@ -14,11 +14,9 @@ use crate::scenario::{Limit, find_limit};
 use crate::target::{Fascicle, Launch, Nodes};
 use crate::{Outcome, Plan, Scenario, Sizes, report};
 
-/// Puts a node under load, checks every entry, and reports throughput and latency.
-///
-/// Without --data or --address it starts a node of its own, and removes it afterwards.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {
+    /// The load to make
     #[arg(default_value = "burst")]
     scenario: Scenario,
     /// Print the result as JSON
@@ -31,44 +29,40 @@ pub struct Args {
     #[arg(long, conflicts_with = "kills")]
     find_limit: bool,
 
-    /// Test the node that runs on this data folder
-    #[arg(long, value_name = "DIR", help_heading = "A running node", group = "named")]
-    data: Option<PathBuf>,
-    /// Test the node at this address
-    #[arg(long, value_name = "HOST:PORT", help_heading = "A running node", group = "named", requires = "token")]
-    address: Option<String>,
-    /// An admin token for --address
-    #[arg(long, env = "FASCICLE_TOKEN", hide_env_values = true, help_heading = "A running node")]
-    token: Option<String>,
-
     /// How many nodes to start [default: 3 in replicated; otherwise 1]
-    #[arg(long, value_parser = value_parser!(u8).range(1..=9), help_heading = "Its own nodes", conflicts_with = "named")]
+    #[arg(long, value_parser = value_parser!(u8).range(1..=9), help_heading = "Its own nodes")]
     nodes: Option<u8>,
     /// Kill and restart the busiest leader this many times; the load lasts until that is done
-    #[arg(long, value_parser = value_parser!(u32).range(1..=1000), help_heading = "Its own nodes", conflicts_with = "named")]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=1000), help_heading = "Its own nodes")]
     kills: Option<u32>,
     /// Give the nodes one core and the load generator another
-    #[arg(long, help_heading = "Its own nodes", conflicts_with = "named")]
+    #[arg(long, help_heading = "Its own nodes")]
     pin: bool,
     #[command(flatten, next_help_heading = "Its own nodes")]
     host: host::Options,
     /// More arguments for `fascicle serve`
-    #[arg(last = true, value_name = "SERVE_ARGS", conflicts_with = "named")]
+    #[arg(last = true, value_name = "SERVE_ARGS")]
     serve: Vec<OsString>,
 
     #[command(flatten)]
     sizes: Sizes,
 }
 
-/// Blocks until the test is over. It fails if any entry was missing, repeated or wrong.
-pub fn run(args: Args) -> Result<()> {
+/// Tests the `named` node, or else nodes that it starts from this executable. It blocks until the test is over.
+///
+/// It fails if any entry was missing, repeated or wrong.
+pub fn run(args: Args, named: Option<Access>) -> Result<()> {
     let plan = Plan::usual(args.scenario).resized(&args.sizes)?;
-    let (scenario, named) = (plan.scenario, args.named()?);
+    let scenario = plan.scenario;
+    ensure!(
+        named.is_none() || (args.nodes.is_none() && args.kills.is_none() && !args.pin && args.serve.is_empty()),
+        "--nodes, --kills, --pin and arguments for serve are for nodes that the test starts; leave out --data and --node"
+    );
     let at_rest = matches!(scenario, Scenario::Replay | Scenario::Idle | Scenario::Agents);
     ensure!(args.kills.is_none() || !at_rest, "{scenario} has no use for --kills; try fleet or replicated");
     ensure!(
         named.is_none() || !matches!(scenario, Scenario::Idle | Scenario::Agents),
-        "{scenario} measures the node's process, so it starts its own; leave out --data and --address"
+        "{scenario} measures the node's process, so it starts its own; leave out --data and --node"
     );
     let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
     if let Some(path) = &args.html {
@@ -95,18 +89,6 @@ pub fn run(args: Args) -> Result<()> {
     }
     let text = if args.json { serde_json::to_string(&outcome)? } else { report::table(&outcome) };
     Ok(writeln!(std::io::stdout(), "{text}")?)
-}
-
-impl Args {
-    fn named(&self) -> Result<Option<Access>> {
-        Ok(match (&self.data, &self.address, &self.token) {
-            (Some(data), ..) => Some(Client::access(data)?),
-            (_, Some(address), Some(token)) => {
-                Some(Access { http: String::new(), quic: vec![address.clone()], token: token.clone() })
-            }
-            _ => None,
-        })
-    }
 }
 
 struct Test<'a> {

@@ -34,7 +34,7 @@ impl fmt::Display for Scenario {
     }
 }
 
-/// Changes to a scenario's usual size.
+// Changes to a scenario's usual size. clap would show a doc comment as the command's own.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Size")]
 pub struct Sizes {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use fascicle_loadtest::token::Mould;
+use fascicle_loadtest::token::{self, Mould};
 use fascicle_loadtest::{Subscriber, WrongEntry};
 
 /// How a peer carries a token.
@@ -11,6 +11,8 @@ pub enum Form {
     /// Fascicle's own compact bytes.
     Record,
     Json,
+    /// Its text alone.
+    Text,
 }
 
 impl Form {
@@ -20,6 +22,7 @@ impl Form {
         match self {
             Self::Record => Mould::get().write_record(out, thread, index),
             Self::Json => Mould::get().write_json(out, thread, index),
+            Self::Text => out.extend(token::text(thread, index)),
         }
     }
 }
@@ -48,6 +51,7 @@ impl Inbox {
         match self.form {
             Form::Record => self.subscribers[self.current].check_records(token),
             Form::Json => self.subscribers[self.current].check_json(token),
+            Form::Text => self.subscribers[self.current].check_text(token),
         }
     }
 

@@ -70,8 +70,8 @@ impl System for Valkey {
         let name = match (self.mode, encrypted, self.form) {
             (Mode::Streams, ..) => "Valkey streams",
             (_, false, _) => "Valkey pub/sub",
-            (_, true, Form::Record) => "Valkey pub/sub, TLS",
             (_, true, Form::Json) => "Valkey pub/sub, TLS, JSON",
+            (_, true, _) => "Valkey pub/sub, TLS",
         };
         Profile { name: name.into(), synced: self.mode == Mode::Streams, encrypted }
     }

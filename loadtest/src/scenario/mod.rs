@@ -1,5 +1,6 @@
 //! The scenarios, each written once for every system.
 
+pub mod agents;
 mod burst;
 mod ingest;
 mod limit;

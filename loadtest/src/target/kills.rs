@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use indicatif::ProgressBar;
-use serde_json::Value;
+use fascicle_wire::cluster::Status;
 
 use super::{Fascicle, Nodes};
 use crate::tally::histogram;
@@ -18,12 +18,12 @@ const PAUSE: Duration = Duration::from_millis(300);
 
 pub(super) async fn run(target: &Fascicle, kills: u32, progress: &ProgressBar) -> Result<Vec<Figure>> {
     let (nodes, client) = (target.nodes()?, target.connect().await?);
-    let probes = target.create_threads(PROBES, None).await?;
+    let probes = target.create_threads(PROBES).await?;
     let mut resumed = histogram();
     for kill in 0..kills {
         progress.set_position(u64::from(kill) * 1000 / u64::from(kills));
         tokio::time::sleep(PAUSE).await;
-        let victim = busiest_leader(nodes, &nodes.settled(&client).await?)?;
+        let victim = busiest_leader(nodes, nodes.settled(&client).await?)?;
         nodes.kill(victim);
         let killed = Instant::now();
         // Without a quorum of others, writes resume only when the node is back.
@@ -53,15 +53,9 @@ pub(super) async fn run(target: &Fascicle, kills: u32, progress: &ProgressBar) -
 }
 
 /// The node that leads the most shards.
-fn busiest_leader(nodes: &Nodes, status: &Value) -> Result<usize> {
-    if nodes.count() < 3 {
-        return Ok(0);
-    }
-    let list = |name: &str| status[name].as_array().into_iter().flatten();
-    let leads = |node: &&Value| list("shards").filter(|shard| shard["leader"] == node["id"]).count();
-    let leader = list("nodes").max_by_key(leads).context("the cluster's status lists no nodes")?;
-    let is_leader = |access: fascicle_client::Access| access.quic.first().is_some_and(|own| leader["address"] == **own);
+fn busiest_leader(nodes: &Nodes, status: Option<Status>) -> Result<usize> {
+    let Some(leader) = status.and_then(|status| status.nodes.into_iter().max_by_key(|node| node.leads)) else { return Ok(0) };
     (0..nodes.count())
-        .find(|&index| nodes.access(index).is_ok_and(is_leader))
-        .with_context(|| format!("the leader is none of the nodes that were started: {leader}"))
+        .find(|&index| nodes.access(index).is_ok_and(|access| access.quic.first() == Some(&leader.address)))
+        .with_context(|| format!("the leader at {} is none of the nodes that were started", leader.address))
 }

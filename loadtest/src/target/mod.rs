@@ -1,5 +1,6 @@
 //! Fascicle as a system under test.
 
+mod agents;
 mod kills;
 mod nodes;
 mod quic;
@@ -14,6 +15,9 @@ use crate::{Figure, Outcome, Plan, Scenario, System, scenario};
 impl Fascicle {
     /// Runs any scenario, and kills a node this many times meanwhile.
     pub async fn test(&self, plan: &Plan, kills: u32, progress: &ProgressBar) -> Result<Outcome> {
+        if plan.scenario == Scenario::Agents {
+            return scenario::agents::run(plan, self, progress).await;
+        }
         let disturbance = (kills > 0).then(|| Box::pin(kills::run(self, kills, progress)) as _);
         let mut outcome = scenario::run(plan, self, progress, disturbance).await?;
         if plan.scenario == Scenario::Idle {

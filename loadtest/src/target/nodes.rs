@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use fascicle_client::{Access, Client};
-use serde_json::Value;
+use fascicle_wire::cluster::Status;
 
 use crate::Usage;
 use crate::host::{Host, Server, Site};
@@ -75,18 +75,29 @@ impl Nodes {
     }
 
     /// The cluster's status, once it could lose a node. A smaller cluster has none worth waiting for.
-    pub(super) async fn settled(&self, client: &Client) -> Result<Value> {
+    pub(super) async fn settled(&self, client: &Client) -> Result<Option<Status>> {
         let deadline = Instant::now() + PROTECTED_WITHIN;
         while self.count() >= 3 {
-            let status: Value = client.get("/v1/cluster").await.unwrap_or_default();
-            if status["protected"] == true {
-                return Ok(status);
-            }
+            // Until it is settled, leaders are still being spread.
+            let why = match client.get::<Status>("/v1/cluster").await {
+                Ok(status) if status.protected && status.settled => return Ok(Some(status)),
+                Ok(status) => status.summary,
+                Err(fault) if fault.code.is_transient() => fault.to_string(),
+                Err(fault) => return Err(fault).context("cannot get the cluster's status"),
+            };
             self.check()?;
-            ensure!(Instant::now() < deadline, "the cluster was not protected after {PROTECTED_WITHIN:?}");
+            ensure!(Instant::now() < deadline, "the cluster had not settled after {PROTECTED_WITHIN:?}. {why}");
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
-        Ok(Value::Null)
+        Ok(None)
+    }
+
+    /// Deploys an agent that consists of these files.
+    pub(super) async fn deploy(&self, files: &[(&str, &str)]) -> Result<()> {
+        let folder = self.site.path("agent");
+        std::fs::create_dir_all(&folder)?;
+        files.iter().try_for_each(|(name, text)| std::fs::write(folder.join(name), text))?;
+        self.command(&["deploy", &folder.to_string_lossy()]).await.map(drop)
     }
 
     /// Runs a client command against the first node, and returns what it printed.

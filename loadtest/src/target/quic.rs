@@ -79,9 +79,9 @@ impl Fascicle {
         Ok(connector.connect(&access).await?)
     }
 
-    pub(super) async fn create_threads(&self, count: u32, agent: Option<&str>) -> Result<Vec<String>> {
+    pub(super) async fn create_threads(&self, count: u32) -> Result<Vec<String>> {
         let client = self.connect().await?;
-        let request = CreateThread { agent: agent.map(str::to_owned), ..CreateThread::default() };
+        let request = CreateThread::default();
         let create = |_| async {
             let id = client.create_thread(&request).await?;
             self.litter.borrow_mut().extend(self.nodes.is_none().then(|| id.clone()));
@@ -117,7 +117,7 @@ impl System for Fascicle {
     }
 
     async fn create(&self, plan: &Plan) -> Result<()> {
-        self.threads.replace(self.create_threads(plan.threads, None).await?.into());
+        self.threads.replace(self.create_threads(plan.threads).await?.into());
         Ok(())
     }
 

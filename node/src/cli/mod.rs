@@ -7,6 +7,7 @@ mod deploy;
 mod escalations;
 mod init;
 mod run;
+mod loadtest;
 mod serve;
 mod tail;
 mod target;
@@ -48,6 +49,7 @@ commands! {
     Undeploy(deploy::Undeploy),
     Agents(deploy::Agents),
     Token(token::Token),
+    Loadtest(loadtest::Loadtest),
     Completions(completions::Completions),
 }
 

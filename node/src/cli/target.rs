@@ -27,6 +27,11 @@ pub struct Target {
 }
 
 impl Target {
+    /// Whether a flag names the node.
+    pub fn is_named(&self) -> bool {
+        self.data.is_some() || self.node.is_some()
+    }
+
     pub fn access(&self) -> anyhow::Result<Access> {
         // Read here, not by clap, so that a flag for one node wins over the variables for another.
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty() && self.data.is_none());
