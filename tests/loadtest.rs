@@ -114,9 +114,11 @@ async fn a_named_node_keeps_its_own_threads_and_none_of_the_tests() {
 async fn a_harness_that_is_interrupted_or_killed_leaves_no_node_and_no_folder() {
     for signal in [Signal::INT, Signal::KILL] {
         let scratch = tempfile::tempdir().unwrap();
-        let mut command = tokio::process::Command::from(loadtest(scratch.path(), "audience --connections 1 --seconds 600"));
+        let mut command =
+            tokio::process::Command::from(loadtest(scratch.path(), "audience --connections 1 --seconds 600"));
         let mut harness = command.stderr(Stdio::null()).kill_on_drop(true).spawn().unwrap();
-        until("the node", async || files_under(scratch.path()).into_iter().find(|file| file.ends_with("client.json"))).await;
+        until("the node", async || files_under(scratch.path()).into_iter().find(|file| file.ends_with("client.json")))
+            .await;
 
         kill_process(Pid::from_raw(harness.id().unwrap() as i32).unwrap(), signal).unwrap();
         assert!(!within("the harness", harness.wait()).await.unwrap().success());

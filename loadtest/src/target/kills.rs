@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use fascicle_wire::cluster::Status;
 use futures_util::future::try_join_all;
 use indicatif::ProgressBar;
-use fascicle_wire::cluster::Status;
 
 use super::{Fascicle, Nodes};
 use crate::tally::histogram;
@@ -54,7 +54,9 @@ pub(super) async fn run(target: &Fascicle, kills: u32, progress: &ProgressBar) -
 
 /// The node that leads the most shards.
 fn busiest_leader(nodes: &Nodes, status: Option<Status>) -> Result<usize> {
-    let Some(leader) = status.and_then(|status| status.nodes.into_iter().max_by_key(|node| node.leads)) else { return Ok(0) };
+    let Some(leader) = status.and_then(|status| status.nodes.into_iter().max_by_key(|node| node.leads)) else {
+        return Ok(0);
+    };
     (0..nodes.count())
         .find(|&index| nodes.access(index).is_ok_and(|access| access.quic.first() == Some(&leader.address)))
         .with_context(|| format!("the leader at {} is none of the nodes that were started", leader.address))
