@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use async_trait::async_trait;
@@ -81,11 +81,12 @@ impl Fascicle {
 
     pub(super) async fn create_threads(&self, count: u32) -> Result<Vec<String>> {
         let client = self.connect().await?;
-        let request = CreateThread::default();
-        let create = |_| async {
-            let id = client.create_thread(&request).await?;
-            self.litter.borrow_mut().extend(self.nodes.is_none().then(|| id.clone()));
-            anyhow::Ok(id)
+        let prefix = format!("loadtest-{:x}", SystemTime::UNIX_EPOCH.elapsed()?.as_nanos());
+        let create = async |number| {
+            // Chosen here, an id is known for the clean-up even if the test is interrupted before the answer comes.
+            let id = self.nodes.is_none().then(|| format!("{prefix}-{number}"));
+            self.litter.borrow_mut().extend(id.clone());
+            anyhow::Ok(client.create_thread(&CreateThread { id, ..CreateThread::default() }).await?)
         };
         stream::iter(0..count).map(create).buffer_unordered(CALLS_AT_ONCE).try_collect().await
     }
@@ -98,7 +99,7 @@ impl Fascicle {
         }
         let client = self.connect().await?;
         let delete = async |id: String| match client.delete(&id).await {
-            Err(fault) if fault.code != Code::Gone => Err(fault),
+            Err(fault) if !matches!(fault.code, Code::Gone | Code::NotFound) => Err(fault),
             _ => Ok(()),
         };
         let deleted = stream::iter(litter).map(Ok).try_for_each_concurrent(CALLS_AT_ONCE, delete);
