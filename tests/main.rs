@@ -10,6 +10,7 @@ mod bad_input;
 mod capsule;
 mod cli;
 mod connections;
+mod disks;
 mod loadtest;
 mod readers;
 mod resume;

@@ -74,9 +74,9 @@ fn recover_folder(synced: &Path, inode: &str, to: &Path) {
         match line.splitn(3, ' ').collect::<Vec<_>>()[..] {
             ["d", inode, name] => recover_folder(synced, inode, &to.join(name)),
             // A file whose name was synced and whose bytes were not is empty.
-            [_, inode, name] => fs::hard_link(synced.join(inode), to.join(name))
-                .or_else(|_| fs::write(to.join(name), ""))
-                .unwrap(),
+            [_, inode, name] => {
+                fs::hard_link(synced.join(inode), to.join(name)).or_else(|_| fs::write(to.join(name), "")).unwrap()
+            }
             _ => panic!("{line:?} is no line of a folder"),
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! Everything here panics where a test could not go on, and stops what it started when it is dropped.
 
+mod disk;
 mod entries;
 mod http;
 mod node;
@@ -9,6 +10,7 @@ pub mod provider;
 
 use std::time::{Duration, Instant};
 
+pub use self::disk::{DiskFault, cut_in_half, flip_a_bit};
 pub use self::entries::*;
 pub use self::http::{Answer, Http, Sse, SseEvent};
 pub use self::node::{Launch, Node, Ran, fascicle, files_under, run, write_files};
