@@ -207,3 +207,11 @@ pub struct AgentInfo {
 pub struct AgentList {
     pub agents: Vec<AgentInfo>,
 }
+
+/// `POST /v1/backups`. The file is the bodies of `GET /v1/backups/{id}/0`, `/1` and so on, up to an empty one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BackupBegun {
+    pub id: String,
+    pub estimated_bytes: u64,
+}

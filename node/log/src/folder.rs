@@ -21,15 +21,19 @@ pub(crate) struct Folder {
 }
 
 impl Folder {
-    /// Locks the folder, and gives an unused one an empty log.
-    pub fn open(dir: &Path) -> Result<Self, OpenError> {
+    pub fn lock(dir: &Path) -> Result<Self, OpenError> {
         DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(at(dir.display()))?;
         let lock = File::open(dir).map_err(at(dir.display()))?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => OpenError::InUse(dir.to_owned()),
             TryLockError::Error(error) => at(dir.display())(error).into(),
         })?;
-        let folder = Self { dir: dir.to_owned(), _lock: lock };
+        Ok(Self { dir: dir.to_owned(), _lock: lock })
+    }
+
+    /// Locks the folder, and gives an unused one an empty log.
+    pub fn open(dir: &Path) -> Result<Self, OpenError> {
+        let folder = Self::lock(dir)?;
         let format = folder.format()?;
         if let Some(found) = format.filter(|found| *found > FORMAT) {
             return Err(OpenError::NewerFormat { dir: dir.to_owned(), found });
@@ -40,11 +44,7 @@ impl Folder {
             (None, true) => return Err(missing(&dir.join("format")).into()),
             (Some(_), false) if !folder.new_log().try_exists()? => return Err(missing(&folder.log()).into()),
             (Some(_), false) => folder.adopt_new_log()?,
-            (None, false) => {
-                folder.make_new_log()?;
-                write_synced(&dir.join("format"), format!("fascicle {FORMAT}\n").as_bytes())?;
-                folder.adopt_new_log()?;
-            }
+            (None, false) => folder.make_new_log().and_then(|()| folder.adopt_new_log())?,
         }
         Ok(folder)
     }
@@ -66,6 +66,24 @@ impl Folder {
         fs::read_to_string(self.log().join("damaged")).ok()
     }
 
+    /// Moves the log, and these files that belong with it, into the folder `name`. An empty log takes its place.
+    pub fn set_aside(&self, name: &str, files: &[&str]) -> io::Result<()> {
+        // Should this be cut short, the next start must come here again. Without a log it does anyway.
+        if self.log().try_exists()? && self.noted_damage().is_none() {
+            self.note_damage("the log was being set aside")?;
+        }
+        let aside = self.dir.join(name);
+        fs::create_dir_all(&aside)?;
+        let move_aside = |file: &str| match fs::rename(self.dir.join(file), aside.join(file)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(at(aside.display())(error)),
+            _ => sync_parent(&aside.join(file)).and_then(|()| sync_parent(&aside)),
+        };
+        files.iter().copied().try_for_each(move_aside)?;
+        self.make_new_log()?;
+        move_aside("log")?;
+        self.adopt_new_log()
+    }
+
     fn log(&self) -> PathBuf {
         self.dir.join("log")
     }
@@ -83,7 +101,9 @@ impl Folder {
         fs::create_dir(&new).map_err(at(new.display()))?;
         Wal::create(&new.join("raft"))?;
         Store::create(&new.join("state"))?;
-        sync_parent(&new.join("raft"))
+        sync_parent(&new.join("raft"))?;
+        sync_parent(&new)?;
+        write_synced(&self.dir.join("format"), format!("fascicle {FORMAT}\n").as_bytes())
     }
 
     fn adopt_new_log(&self) -> io::Result<()> {
@@ -106,7 +126,7 @@ impl Folder {
         }
     }
 
-    fn make_private(&self) -> io::Result<()> {
+    pub fn make_private(&self) -> io::Result<()> {
         let mode = fs::metadata(&self.dir)?.permissions().mode();
         if mode & STICKY != 0 {
             return Err(io::Error::other("it is shared between users; give the node a folder of its own"));

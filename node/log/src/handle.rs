@@ -9,7 +9,7 @@ use fascicle_wire::journal::{Read, RequestId, Slice, Table, Write, Written};
 use futures_util::future::try_join_all;
 use tokio::sync::{oneshot, watch};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Rebuild};
 use crate::local::Local;
 use crate::propose::now_ms;
 use crate::query::{Answer, Query};
@@ -39,10 +39,25 @@ macro_rules! ask {
 
 impl Log {
     /// Locks the folder, and returns once the node can serve what it has stored.
+    ///
+    /// A member whose storage is damaged sets it aside and is rebuilt from its peers, if they can do without it.
     pub async fn open(options: Options) -> Result<Self, OpenError> {
+        match Self::start(options.clone()).await {
+            Err(OpenError::Damaged(what)) => Rebuild::begin(&options, what).await?,
+            started => return started,
+        }
+        Self::start(options).await
+    }
+
+    async fn start(mut options: Options) -> Result<Self, OpenError> {
         let local = Local::open(&options).await?;
         let _running = Arc::new(AbortOnDrop(local.clone()));
+        let rebuild = Rebuild::pending(&options.dir)?;
+        options.join = rebuild.as_ref().map(|rebuild| rebuild.invitation.clone()).or(options.join);
         let cluster = Cluster::start(local.clone(), &options).await?;
+        if let Some(rebuild) = rebuild {
+            rebuild.finish(&cluster);
+        }
         Ok(Self { local, cluster, _running })
     }
 

@@ -32,6 +32,7 @@ pub mod tail;
 mod tests;
 mod wal;
 
+pub use self::cluster::{Backup, restore};
 pub use self::handle::Log;
 pub use self::health::OpenError;
 pub use self::meta::MetaChange;

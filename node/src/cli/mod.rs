@@ -1,6 +1,7 @@
 //! The `fascicle` command. Each subcommand is a file with its arguments and a `run`, and a line in `commands!`.
 
 mod ask;
+mod backup;
 mod cancel;
 mod completions;
 mod deploy;
@@ -50,6 +51,8 @@ commands! {
     Agents(deploy::Agents),
     Token(token::Token),
     Loadtest(loadtest::Loadtest),
+    Backup(backup::Backup),
+    Restore(backup::Restore),
     Completions(completions::Completions),
 }
 

@@ -4,6 +4,7 @@
 //! its handler takes a [`Caller`](crate::Caller) to check the scope.
 
 mod agents;
+mod backups;
 mod capsules;
 mod connection;
 mod controls;
@@ -39,6 +40,7 @@ pub fn router(service: Service) -> Router {
     Router::new()
         .merge(agents::routes())
         .merge(capsules::routes())
+        .merge(backups::routes())
         .merge(controls::routes())
         .merge(engine::routes())
         .merge(entries::routes())

@@ -80,7 +80,7 @@ impl Cluster {
     }
 }
 
-fn is_passing(fault: &Fault) -> bool {
+pub(super) fn is_passing(fault: &Fault) -> bool {
     matches!(fault.code, Code::NotOwner | Code::Unavailable)
 }
 

@@ -9,6 +9,7 @@
 //! A lone node runs all of it, with nobody to talk to and no timer running.
 
 mod ask;
+mod backup;
 mod feed;
 mod file;
 mod forward;
@@ -20,10 +21,12 @@ mod network;
 mod open;
 mod plan;
 mod pulse;
+mod rebuild;
 mod reconcile;
 mod replica;
 mod reports;
 mod request;
+mod restore;
 mod roster;
 mod route;
 mod serve;
@@ -47,7 +50,10 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
+pub use self::backup::Backup;
 pub use self::identity::Identity;
+pub(crate) use self::rebuild::Rebuild;
+pub use self::restore::restore;
 #[cfg(test)]
 pub(crate) use self::roster::Member;
 pub(crate) use self::roster::{Addresses, Members, Roster};

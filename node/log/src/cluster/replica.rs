@@ -21,7 +21,7 @@ use crate::group::Group;
 use crate::peer::Exchange;
 use crate::raft::{GroupId, LogId, META, Snapshot, TypeConfig, codec, group_name};
 
-const FLOORS_FILE: &str = "erased.json";
+pub(super) const FLOORS_FILE: &str = "erased.json";
 /// A replica that a leader has written to this recently may have been taken back.
 const UNWANTED_FOR: Duration = Duration::from_secs(2);
 

@@ -40,6 +40,10 @@ pub(super) enum Request {
         thread: String,
         after: u64,
     },
+    /// Answered with the size of a snapshot. Its chunks follow once the caller sends a second message.
+    Backup(GroupId),
+    /// From a member whose storage is damaged. Answered with an invitation, with which it comes back as a new node.
+    Reinvite,
     /// For a service of the layers above.
     Call(u8),
 }

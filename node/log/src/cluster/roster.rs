@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use super::file;
 use crate::NodeId;
 
-const FILE: &str = "members.json";
+pub(super) const FILE: &str = "members.json";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Roster {

@@ -60,6 +60,8 @@ impl Cluster {
                     () = abandoned => Ok(()),
                 }
             }
+            Request::Backup(group) => self.supply_backup(group, exchange).boxed().await,
+            Request::Reinvite => say(exchange, self.reinvite(from).boxed().await).await,
             Request::Call(service) => {
                 let abandoned = exchange.abandoned();
                 tokio::select! {

@@ -6,8 +6,10 @@ use bytes::Bytes;
 
 use super::receipts::DAY_MS;
 use super::{Machine, Position, State};
-use crate::raft::{Snapshot, SnapshotMeta};
-use crate::store::{Changes, SnapshotData, Space, keys};
+use crate::raft::{GroupId, Membership, NodeId, Snapshot, SnapshotMeta, StoredMembership, Vote};
+use crate::storage::Storage;
+use crate::store::{Changes, Received, Rows, SnapshotData, Space, keys};
+use crate::wal::Change;
 
 /// The most expired receipts of one kind that a checkpoint removes. It is more than one checkpoint can add.
 const SWEEP_ROWS: usize = 500_000;
@@ -67,12 +69,27 @@ impl Machine {
         self.reset(position, Some(space))?.map_or(Ok(()), |old| old.delete())
     }
 
+    /// Makes rows from a backup a group whose only member is `node`, without those whose keys start with `dropped`.
+    pub fn restore(storage: &Storage, group: GroupId, node: NodeId, rows: Received, dropped: &[u8]) -> io::Result<()> {
+        let mut position = Position::decode(&rows.position)?;
+        let last = position.raft.last_log_id.ok_or_else(|| io::Error::other("the snapshot is empty"))?;
+        let alone = Membership::new_with_defaults(vec![[node].into()], []);
+        position.raft.last_membership = StoredMembership::new(Some(last), alone);
+        let space = rows.adopt(position.encode())?;
+        let mut rows = Rows::on(Some(space.clone()));
+        rows.remove_all(keys::within(dropped))?;
+        space.ingest(rows.freeze().keys().map(|key| Ok((key.clone(), None))))?;
+        storage.wal.change(group, Change::Vote(Vote::new_committed(last.leader_id.term + 1, node)));
+        storage.wal.change(group, Change::Purge(last));
+        storage.wal.sync_blocking()
+    }
+
     /// Erases the replica, whose Raft has stopped.
     pub fn remove(&self) -> io::Result<()> {
         let mut removed = self.saving.lock();
         *removed = true;
         // The log goes first: rows without a log are a replica that is behind, but a purged log without rows is damage.
-        self.storage.wal.change(self.group, crate::wal::Change::Forget);
+        self.storage.wal.change(self.group, Change::Forget);
         self.storage.wal.sync_blocking()?;
         self.reset(Position::default(), None)?.map_or(Ok(()), |old| old.delete())
     }

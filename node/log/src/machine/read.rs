@@ -37,7 +37,9 @@ impl Machine {
             Stop::Refused(fault) => fault,
             Stop::Storage(error) => {
                 self.storage.report(&error);
-                if is_damage(&error) { Fault::internal(OpenError::from(error)) } else { Fault::internal(error) }
+                // A node that stops for it leaves the shard to a replica that is whole.
+                let code = if self.storage.health.has_failed() { Code::Unavailable } else { Code::Internal };
+                if is_damage(&error) { Fault::new(code, OpenError::from(error)) } else { Fault::new(code, error) }
             }
         })
     }

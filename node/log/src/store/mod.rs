@@ -18,7 +18,9 @@ use fjall::config::{PartitioningPolicy, PinningPolicy};
 use fjall::{AbstractTree, CompressionType, Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions};
 
 pub(crate) use self::rows::{Changes, Rows, Wanted, scan};
+pub(crate) use self::snapshot::{Received, is_last_chunk};
 pub use self::snapshot::{SnapshotData, SnapshotReceiver};
+use crate::folder::sync_parent;
 use crate::health::{at, damage};
 use crate::raft::{GroupId, group_name};
 
@@ -44,7 +46,8 @@ pub(crate) struct Space {
 
 impl Store {
     pub fn create(dir: &Path) -> io::Result<()> {
-        open_database(dir).map(drop)
+        open_database(dir)?;
+        sync_parent(&dir.join("keyspaces/0"))
     }
 
     pub fn open(dir: &Path) -> io::Result<Arc<Self>> {
@@ -67,7 +70,9 @@ impl Store {
     }
 
     pub fn new_space(self: &Arc<Self>, group: GroupId) -> io::Result<Space> {
-        self.space(group, &format!("{group}-{}", self.next_generation.fetch_add(1, Relaxed)))
+        let space = self.space(group, &format!("{group}-{}", self.next_generation.fetch_add(1, Relaxed)))?;
+        // fjall syncs a keyspace's folder, but not the name of it.
+        sync_parent(space.keyspace.path()).map(|()| space)
     }
 
     fn space(self: &Arc<Self>, group: GroupId, name: &str) -> io::Result<Space> {
@@ -117,6 +122,10 @@ impl Space {
                 return Ok(());
             }
         }
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.keyspace.disk_space()
     }
 
     /// The files go when the last reader lets go of them.

@@ -60,7 +60,7 @@ impl SnapshotData {
         let (mut rows, mut ended) = (space.rows(view, vec![0]..vec![0xff], Wanted::Values), false);
         (0..).map_while(move |number| {
             let chunk = (!ended).then(|| encode(&mut rows, number).inspect_err(|error| storage.report(error)))?;
-            ended = !chunk.as_ref().is_ok_and(|chunk| chunk.len() > size_of::<u64>());
+            ended = chunk.as_ref().map_or(true, |chunk| is_last_chunk(chunk));
             Some(chunk)
         })
     }
@@ -72,6 +72,10 @@ impl SnapshotData {
             Source::Stored { .. } => Received::from_chunks(storage, group, self.chunks()),
         }
     }
+}
+
+pub(crate) fn is_last_chunk(chunk: &[u8]) -> bool {
+    chunk.len() <= size_of::<u64>()
 }
 
 fn encode(rows: &mut impl Iterator<Item = io::Result<(Bytes, Bytes)>>, number: u64) -> io::Result<Bytes> {
