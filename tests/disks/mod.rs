@@ -3,7 +3,6 @@
 mod backup;
 mod ledger;
 mod one_node;
-mod three_nodes;
 
 use std::path::PathBuf;
 

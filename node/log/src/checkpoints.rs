@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
 use crate::group::Group;
-use crate::health::is_full_disk;
+use crate::health::{is_damage, is_full_disk};
 use crate::local::Local;
 use crate::storage::Storage;
 
@@ -47,8 +47,10 @@ pub(crate) async fn run(local: Arc<Local>) {
             compaction_due.notified().await;
             for space in local.groups().iter().filter_map(|group| group.machine.space()) {
                 let health = storage.health.clone();
-                if let Ok(Err(error)) = spawn_blocking(move || space.compact(|| health.is_stopping())).await {
-                    storage.report(&error);
+                match spawn_blocking(move || space.compact(|| health.is_stopping())).await {
+                    Ok(Err(error)) if is_full_disk(&error) || is_damage(&error) => storage.report(&error),
+                    Ok(Err(error)) => storage.fail(&error),
+                    _ => {}
                 }
             }
         }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -57,7 +57,8 @@ pub(crate) fn at(place: impl Display) -> impl FnOnce(io::Error) -> io::Error {
 #[derive(Default)]
 pub(crate) struct Health {
     failure: watch::Sender<Option<String>>,
-    disk_full: AtomicBool,
+    /// How many writers wait for room on the disk.
+    waiting_for_room: AtomicUsize,
     stopping: AtomicBool,
 }
 
@@ -81,7 +82,7 @@ impl Health {
 
     #[inline]
     pub fn is_disk_full(&self) -> bool {
-        self.disk_full.load(Relaxed)
+        self.waiting_for_room.load(Relaxed) > 0
     }
 
     pub fn stop(&self) {
@@ -98,14 +99,14 @@ impl Health {
         loop {
             match write() {
                 Err(error) if is_full_disk(&error) && !self.is_stopping() => {
-                    if !self.disk_full.swap(true, Relaxed) && !waited {
+                    if !waited && self.waiting_for_room.fetch_add(1, Relaxed) == 0 {
                         tracing::error!("the disk is full, so writes are refused until there is room: {error}");
                     }
                     waited = true;
                     std::thread::sleep(FULL_DISK_RETRY);
                 }
                 result => {
-                    if waited && self.disk_full.swap(false, Relaxed) {
+                    if waited && self.waiting_for_room.fetch_sub(1, Relaxed) == 1 && result.is_ok() {
                         tracing::info!("the disk has room again");
                     }
                     return result;

@@ -13,6 +13,8 @@ use crate::wal::Change;
 
 /// The most expired receipts of one kind that a checkpoint removes. It is more than one checkpoint can add.
 const SWEEP_ROWS: usize = 500_000;
+/// For the files that list the others.
+const SPARE_BYTES: u64 = 1 << 20;
 
 impl Machine {
     /// Stores everything that is applied. While the disk is full it waits.
@@ -33,10 +35,9 @@ impl Machine {
 
         // A follower applies what a quorum has synced, which may be more than it has synced itself.
         self.storage.wal.sync_blocking()?;
-        let health = &self.storage.health;
-        let space = space.map_or_else(|| health.with_room(|| self.storage.store.new_space(self.group)), Ok)?;
+        let space = space.map_or_else(|| self.with_room(0, || self.storage.store.new_space(self.group)), Ok)?;
         let expired = expired(&space, &changes, now_ms)?;
-        health.with_room(|| {
+        self.with_room(saved_bytes, || {
             let (mut changes, mut expired) = (changes.iter().peekable(), expired.iter().peekable());
             space.ingest(std::iter::from_fn(|| {
                 let gone = expired.next_if(|gone| changes.peek().is_none_or(|(key, _)| gone < key));
@@ -50,6 +51,17 @@ impl Machine {
         state.charged_bytes -= saved_bytes;
         self.storage.remove_unsaved(saved_bytes);
         Ok(())
+    }
+
+    /// Runs `write`, and after a full disk again once `bytes` fit.
+    fn with_room<T>(&self, bytes: u64, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        let mut is_retry = false;
+        self.storage.health.with_room(|| {
+            if std::mem::replace(&mut is_retry, true) {
+                self.storage.store.check_room(bytes + SPARE_BYTES)?;
+            }
+            write()
+        })
     }
 
     /// A read view of the last checkpoint.

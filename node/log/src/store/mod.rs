@@ -3,12 +3,14 @@
 //! Rows reach it only in checkpoints, each of which fjall ingests as sorted files, synced and all at once. So fjall's
 //! journal and memtables stay empty: the Raft log already holds whatever is newer.
 
+mod blob_names;
 pub(crate) mod keys;
 mod manifest;
 mod rows;
 mod snapshot;
 
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -17,6 +19,7 @@ use bytes::Bytes;
 use fjall::config::{PartitioningPolicy, PinningPolicy};
 use fjall::{AbstractTree, CompressionType, Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions};
 
+use self::blob_names::AfterMerge;
 pub(crate) use self::rows::{Changes, Rows, Wanted, scan};
 pub(crate) use self::snapshot::{Received, is_last_chunk};
 pub use self::snapshot::{SnapshotData, SnapshotReceiver};
@@ -33,6 +36,7 @@ const BLOB_BYTES: u32 = 512;
 pub(crate) struct Store {
     dir: PathBuf,
     database: Database,
+    after_merge: AfterMerge,
     next_generation: AtomicU64,
 }
 
@@ -46,16 +50,22 @@ pub(crate) struct Space {
 
 impl Store {
     pub fn create(dir: &Path) -> io::Result<()> {
-        open_database(dir)?;
+        open_database(dir, AfterMerge::default())?;
         sync_parent(&dir.join("keyspaces/0"))
     }
 
     pub fn open(dir: &Path) -> io::Result<Arc<Self>> {
         manifest::verify(dir)?;
-        let database = open_database(dir)?;
+        let after_merge = AfterMerge::default();
+        let database = open_database(dir, after_merge.clone())?;
         manifest::forget_deletions(dir)?;
         let last = database.list_keyspace_names().iter().filter_map(|name| Some(parse_name(name)?.1)).max();
-        Ok(Arc::new(Self { dir: dir.to_owned(), database, next_generation: AtomicU64::new(last.unwrap_or(0) + 1) }))
+        Ok(Arc::new(Self {
+            dir: dir.to_owned(),
+            database,
+            after_merge,
+            next_generation: AtomicU64::new(last.unwrap_or(0) + 1),
+        }))
     }
 
     pub fn groups(&self) -> Vec<GroupId> {
@@ -73,6 +83,14 @@ impl Store {
         let space = self.space(group, &format!("{group}-{}", self.next_generation.fetch_add(1, Relaxed)))?;
         // fjall syncs a keyspace's folder, but not the name of it.
         sync_parent(space.keyspace.path()).map(|()| space)
+    }
+
+    /// Fails unless `bytes` could be written just now. A write of fjall's that fails leaves its files until a restart.
+    pub fn check_room(&self, bytes: u64) -> io::Result<()> {
+        let path = self.dir.join("room");
+        let written = File::create(&path).and_then(|mut file| io::copy(&mut io::repeat(0).take(bytes), &mut file));
+        fs::remove_file(&path).ok();
+        written.map(drop).map_err(at(self.dir.display()))
     }
 
     fn space(self: &Arc<Self>, group: GroupId, name: &str) -> io::Result<Space> {
@@ -108,6 +126,7 @@ impl Space {
             };
             written.map_err(|error| self.error(error))?;
         }
+        blob_names::sync(self.keyspace.path())?;
         ingestion.finish().map_err(|error| self.error(error))
     }
 
@@ -117,7 +136,8 @@ impl Space {
         loop {
             let before = tree.current_version().id();
             let unread = self.store.database.supervisor.snapshot_tracker.get_seqno_safe_to_gc();
-            tree.compact(strategy.clone(), unread).map_err(|error| self.error(error.into()))?;
+            let merge = || tree.compact(strategy.clone(), unread).map_err(|error| self.error(error.into()));
+            self.store.after_merge.around(self.keyspace.path(), merge)?;
             if tree.current_version().id() == before || stop() {
                 return Ok(());
             }
@@ -144,9 +164,10 @@ impl Space {
     }
 }
 
-fn open_database(dir: &Path) -> io::Result<Database> {
+fn open_database(dir: &Path, after_merge: AfterMerge) -> io::Result<Database> {
     // No workers: one that met a full disk would poison the database for good. `Space::compact` does their job.
     let builder = Database::builder(dir).worker_threads_unchecked(0);
+    let builder = builder.with_compaction_filter_factories(Arc::new(move |_| Some(Arc::new(after_merge.clone()))));
     builder.cache_size(CACHE_BYTES).max_cached_files(Some(OPEN_FILES)).open().map_err(to_io).map_err(at(dir.display()))
 }
 
