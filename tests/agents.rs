@@ -110,3 +110,14 @@ async fn the_engine_route_streams_with_the_nodes_key_and_counts_against_a_limit(
     let again = json!(Request::new([Message::user("again")]));
     until("the charge", async || (holder.post(path, again.clone()).await.status == 402).then_some(())).await;
 }
+
+#[tokio::test]
+async fn an_agent_of_20_mib_is_deployed_and_a_larger_one_is_not() {
+    let provider = Provider::start([]).await;
+    let node = Node::start().await;
+    let config = provider.agent_toml("helper");
+    let filler = "x".repeat((20 << 20) - config.len());
+    version(&node, &[("agent.toml", &config), ("lib/data.json", &filler)]).await;
+    node.ask(&node.thread(json!({"agent": "helper"})).await, "go").await;
+    deploy(&node, &[("system.md", "x")]).await.failed("20 MiB");
+}

@@ -2,6 +2,9 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use fascicle::Settings;
+use fascicle::actors::Definition;
+use fascicle::engine::{Scripted, scripted};
 use serde_json::{Value, json};
 
 use crate::rig::*;
@@ -124,4 +127,20 @@ async fn retention_deletes_whole_threads_and_spares_those_at_work() {
     let younger = node.thread(json!({})).await;
     until("the idle thread to go", async || (status(&node, &younger).await == 410).then_some(())).await;
     assert_eq!([status(&node, &idle).await, status(&node, &working).await], [410, 200]);
+}
+
+#[tokio::test]
+async fn an_embedded_node_gives_up_its_folder_at_shutdown_and_goes_on_from_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut answers = Vec::new();
+    for _ in 0..2 {
+        let agent = Definition::new("own", Scripted::new([scripted::says("Hello.")]));
+        let node = fascicle::Node::start_with(Settings::local(folder.path()), [agent]).await.unwrap();
+        let http = Http::new(node.http_url(), &node.access().unwrap().token);
+        let thread = http.thread(json!({"agent": "own", "name": "main"})).await;
+        let (_open, log) = (http.stream(&thread, "").await, http.ask(&thread, "hi").await);
+        answers.push(payloads(&log, "axon:agent:message").len());
+        within("the shutdown", node.shutdown()).await;
+    }
+    assert_eq!(answers, [1, 2]);
 }
