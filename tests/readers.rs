@@ -14,7 +14,7 @@ fn deltas(count: usize, bytes: usize) -> Vec<NewEntry> {
 #[tokio::test]
 async fn readers_that_never_read_hold_little_and_delay_nobody() {
     const STALLED: usize = 20;
-    const MIB: u64 = 96;
+    const MIB: u64 = 48;
     let node = Node::launch().flags(["--checkpoint-bytes", "4194304"]).start().await;
     let (client, thread) = (node.client().await, node.thread(json!({})).await);
     let options = SubscribeOptions { after: 1, ..Default::default() };
@@ -31,10 +31,9 @@ async fn readers_that_never_read_hold_little_and_delay_nobody() {
             within("the prompt reader", prompt.next_update()).await.unwrap().unwrap();
         }
     }
-    // The log's own buffers grow by a few times what was written. A queue for each reader would take forty times.
+    // The log's own buffers and caches take tens of MiB. A queue for each reader would take nearly 2,000.
     let grown_mib = (node.metric("resident_bytes").await - before) as i64 >> 20;
-    println!("GROWN {grown_mib}");
-    assert!(grown_mib < 8 * MIB as i64, "the node grew by {grown_mib} MiB");
+    assert!(grown_mib < 256, "the node grew by {grown_mib} MiB");
 
     let (stream, subscription) = (&mut over_sse[0], over_quic[0].as_mut().unwrap());
     // Far enough to pass what their buffers held.

@@ -93,6 +93,7 @@ pub struct Settings {
 pub enum LogFormat {
     #[default]
     Text,
+    #[serde(alias = "JSON")]
     Json,
 }
 
