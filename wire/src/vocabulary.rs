@@ -125,8 +125,10 @@ vocabulary! {
     45 "thread:settings" ThreadSettings(ThreadSettings): "Settings change. It holds only those that did."
     46 "workspace:moved" WorkspaceMoved(WorkspaceMoved): "The workspace is on another node."
     47 "council:entry" CouncilEntry(CouncilEntry): "A publication, in a Council group's log."
-    48 "council:ping" CouncilPing(CouncilPing): "A ping, in a member's log."
+    48 "council:ping" CouncilPing(CouncilPing): "A ping, in a member's log. In a group's, a notice that a reply will not come."
     49 "custom" Custom(Custom): "Your own data."
+    50 "subagent:spawn" SubagentSpawn(SubagentSpawn): "`council.publish_spawn` has made a child that outlives its command."
+    51 "subagent:cost" SubagentCost(SubagentCost): "What an invocation of such a child spent, in the log of its tree's root."
 }
 
 impl Kind {
