@@ -58,9 +58,15 @@ pub(crate) struct Tally {
 
 impl Tally {
     pub fn add(&mut self, billing: &Billing) {
-        let Billing { tokens, cost, .. } = billing;
+        let Billing { tokens, cost, estimated, unpriced, .. } = billing;
+        let (tokens, cost) = (tokens.clone(), cost.clone());
+        self.add_total(&BillingTotal { tokens, cost, calls: 1, estimated: *estimated, unpriced: *unpriced });
+    }
+
+    pub fn add_total(&mut self, billing: &BillingTotal) {
+        let BillingTotal { tokens, cost, calls, .. } = billing;
         for (sum, more) in [
-            (&mut self.calls, 1),
+            (&mut self.calls, *calls),
             (&mut self.input, tokens.r#in),
             (&mut self.output, tokens.out),
             (&mut self.cached, tokens.cached.unwrap_or(0)),
@@ -120,6 +126,10 @@ impl Budget {
 
     pub fn limit_usd(&self) -> f64 {
         self.limit_nano_usd as f64 / 1e9
+    }
+
+    pub(crate) fn spent_nano_usd(&self) -> u64 {
+        self.spent_nano_usd.load(Ordering::Relaxed)
     }
 
     pub fn is_spent(&self) -> bool {

@@ -88,11 +88,22 @@ pub struct Limits {
     pub cost_usd: Option<f64>,
     /// A longer result is cut, and the cut is marked.
     pub tool_result_bytes: usize,
+    /// How far subagents may nest below it, and how many it and they may start in all.
+    pub subagent_depth: u32,
+    pub subagent_children: u32,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { attempts: 4, turns: 100, time_s: None, cost_usd: None, tool_result_bytes: 1 << 20 }
+        Self {
+            attempts: 4,
+            turns: 100,
+            time_s: None,
+            cost_usd: None,
+            tool_result_bytes: 1 << 20,
+            subagent_depth: 2,
+            subagent_children: 32,
+        }
     }
 }
 

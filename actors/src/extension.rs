@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use fascicle_wire::Fault;
+use futures_util::future::BoxFuture;
 use ractor::SupervisionEvent;
 
 use crate::{Definition, Halt, Invocation, Thread};
@@ -19,6 +20,11 @@ pub type Attach = Arc<dyn Fn(&Thread) -> Arc<dyn Extension> + Send + Sync>;
 #[async_trait]
 #[allow(unused_variables)]
 pub trait Extension: Any + Send + Sync {
+    /// The thread has woken and is open. This runs before [`recover`](Self::recover), and before any request.
+    async fn wake(&self) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// The thread stopped while it was busy. This runs before any invocation resumes or ends.
     async fn recover(&self) -> Result<(), Fault> {
         Ok(())
@@ -32,6 +38,12 @@ pub trait Extension: Any + Send + Sync {
 
     /// The last chance to write entries in `invocation`. It is skipped if the invocation panicked.
     async fn before_ending(&self, invocation: &Invocation) {}
+
+    /// Someone cancels the thread's work, whether or not an invocation runs. This is called under the thread's lock.
+    /// The future runs once the invocation has ended, and the cancel is answered after it.
+    fn on_cancel(&self) -> Option<BoxFuture<'static, Result<(), Fault>>> {
+        None
+    }
 
     /// The last chance to write entries: the thread is being closed, or `deleted`.
     async fn close(&self, deleted: bool) {}

@@ -20,6 +20,16 @@ pub trait Journal: Send + Sync + 'static {
     /// A new, URL-safe id that belongs to `shard`, or to any.
     fn mint_id(&self, shard: Option<u16>) -> String;
 
+    /// An id in `shard` that is the same whenever `seed` is.
+    fn derive_id(&self, _shard: u16, seed: &[u8]) -> String {
+        format!("{:032x}", crate::digest(seed))
+    }
+
+    /// Has the node that owns `shard` run [`Actors::answer_peer`](crate::Actors::answer_peer) on `request`.
+    async fn ask_owner(&self, shard: u16, _request: Bytes) -> Result<Bytes, Fault> {
+        Err(Fault::unavailable(format_args!("shard {shard} has no owner")))
+    }
+
     /// Never blocks. Writes to one thread commit in the order of these calls.
     fn submit(&self, write: Write, done: Done);
 

@@ -14,6 +14,7 @@ mod alarms;
 mod billing;
 pub mod capsule;
 mod control;
+pub mod council;
 mod definition;
 mod extension;
 mod folder;
@@ -22,10 +23,12 @@ mod invocation;
 mod journal;
 mod library;
 mod memory;
+mod notes;
 mod pathway;
 mod reply;
 mod runtime;
 mod shard;
+mod subagent;
 mod thread;
 mod tool;
 
@@ -42,6 +45,7 @@ pub use library::{Agent, Delivery, Entries, Host, Local, Prompted, Shape, Sink, 
 pub use memory::MemoryJournal;
 pub use pathway::{DEFAULT_PATHWAY, Pathway};
 pub use runtime::{Actors, Options};
+pub use subagent::{Delegation, Subagent};
 pub use thread::{Awake, Change, Thread, busy_note};
 pub use tool::{BoxError, Tool, ToolContext, ToolHandler, ToolOutput};
 pub use {fascicle_engine as engine, fascicle_wire as wire};
@@ -49,6 +53,12 @@ pub use {fascicle_engine as engine, fascicle_wire as wire};
 /// About 71 bits. It is short because every delta carries its invocation's id.
 fn random_id() -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(12).collect()
+}
+
+/// 128 bits of SHA-256.
+fn digest(bytes: &[u8]) -> u128 {
+    let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
+    u128::from_le_bytes(*hash.as_ref().first_chunk().expect("SHA-256 has 32 bytes"))
 }
 
 /// Keeps the start and the end of a text that is longer than `bytes`, and marks the cut.

@@ -1,6 +1,6 @@
 //! The handle through which a node reaches its actors.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use dashmap::DashMap;
@@ -13,7 +13,7 @@ use crate::journal::now_ms;
 use crate::reply::Reply;
 use crate::shard::Shard;
 use crate::thread::{Checkpoint, Lifetime, Request, busy_note};
-use crate::{Agents, Attach, Awake, Control, Journal, Outcome};
+use crate::{Agents, Attach, Awake, Control, Journal, Outcome, council};
 
 const AGENT_COALESCE_MS: u32 = 25;
 /// An append is not acknowledged until its window ends.
@@ -56,6 +56,13 @@ pub(crate) struct Context {
     pub agents: Arc<dyn Agents>,
     pub options: Options,
     pub runtime: tokio::runtime::Handle,
+    shards: Weak<Shards>,
+}
+
+impl Context {
+    pub fn actors(&self) -> Result<Actors, Fault> {
+        self.shards.upgrade().map(Actors).ok_or_else(crate::reply::stopped)
+    }
 }
 
 /// The actors of the shards that one node owns. They stop when the last clone is dropped.
@@ -76,8 +83,11 @@ impl Drop for Shards {
 impl Actors {
     /// The actors run on the tokio runtime in which this is called.
     pub fn new(journal: Arc<dyn Journal>, agents: Arc<dyn Agents>, options: Options) -> Self {
-        let context = Context { journal, agents, options, runtime: tokio::runtime::Handle::current() };
-        Self(Arc::new(Shards { context: Arc::new(context), owned: DashMap::new() }))
+        let runtime = tokio::runtime::Handle::current();
+        Self(Arc::new_cyclic(|shards| {
+            let context = Context { journal, agents, options, runtime, shards: shards.clone() };
+            Shards { context: Arc::new(context), owned: DashMap::new() }
+        }))
     }
 
     pub fn journal(&self) -> &Arc<dyn Journal> {
@@ -109,13 +119,19 @@ impl Actors {
         });
     }
 
+    pub(crate) fn owns(&self, shard: u16) -> bool {
+        self.0.owned.contains_key(&shard)
+    }
+
     /// How many threads have an actor just now.
     pub fn awake_threads(&self) -> usize {
         self.0.owned.iter().map(|shard| shard.awake_threads()).sum()
     }
 
-    /// The write that creates a thread. If it has notes, wake the thread afterwards, so that its idle limit runs.
+    /// The write that creates a thread. If it has notes, wake the thread afterwards, so that its idle limit runs
+    /// and its group hears of it.
     pub fn create(&self, id: String, request: &CreateThread, client_id: &str) -> Result<Write, Fault> {
+        let joining = council::check_create(&id, request)?;
         let agent = request.agent.as_deref().map(|name| self.0.context.agents.resolve(name, None)).transpose()?;
         let coalesce_ms = request.coalesce_ms.unwrap_or(if agent.is_some() { AGENT_COALESCE_MS } else { 0 });
         if coalesce_ms > MAX_COALESCE_MS {
@@ -147,12 +163,16 @@ impl Actors {
             group: request.group.clone(),
             coalesce_ms,
         };
-        let notes = lifetime.map(|lifetime| vec![Checkpoint::new(lifetime).to_note(), busy_note(true)]);
+        let mut notes: Vec<_> =
+            lifetime.map(|lifetime| Checkpoint::new(lifetime).to_note()).into_iter().chain(joining).collect();
+        if !notes.is_empty() {
+            notes.push(busy_note(true));
+        }
         Ok(Write {
             thread: id,
             action: Action::Create(Box::new(spec)),
             batch: Batch::encode([&Payload::ThreadStart(start).into()], now_ms())?,
-            notes: notes.unwrap_or_default(),
+            notes,
             ..Write::default()
         })
     }

@@ -127,6 +127,105 @@ declare namespace Fascicle {
     stream(prompt: string, options?: { system?: string }): AsyncGenerator<string>;
   }
 
+  interface ChildOptions extends RequestOptions {
+    /** By default, this one. It may do no more than its parent may. */
+    agent?: string;
+  }
+
+  interface Subagent {
+    /** Runs an agent in a thread of its own, on an empty history, and returns its final text. */
+    request(prompt: string, options?: ChildOptions): Promise<string>;
+    /** Leaving the loop cancels the child. */
+    stream(prompt: string, options?: ChildOptions): AsyncGenerator<Entry>;
+  }
+
+  type CouncilKind = "coordination" | "informational" | "complain";
+
+  interface CouncilRoot {
+    thread_id: number;
+    kind: CouncilKind;
+    title: string;
+    author: string;
+    author_kind: "member" | "person" | "runtime";
+    created_at: number;
+  }
+
+  interface CouncilEntry extends CouncilRoot {
+    entry_id: number;
+    group_id: string;
+    content: string;
+    ping: string[];
+    reply_required: boolean;
+    reply_to?: number;
+    source_ref?: unknown;
+    replies?: {
+      session_id: string;
+      state: "pending" | "delivered" | "replied" | "unavailable" | "interrupted";
+      entry_id?: number;
+      reason?: string;
+    }[];
+  }
+
+  interface Complaint {
+    entry_id: number;
+    thread_id: number;
+    title: string;
+    author: string;
+    automatic: boolean;
+    status: "open" | "closed";
+    annotations: number;
+    created_at: number;
+    updated_at: number;
+  }
+
+  interface PublishOptions {
+    kind: CouncilKind;
+    /** Ignored with `thread_id` or `reply_to`. */
+    title?: string;
+    thread_id?: number;
+    reply_to?: number;
+    ping?: string[] | "all";
+    reply_required?: boolean;
+    reply_within_s?: number;
+    idempotency_key?: string;
+    group_id?: string;
+  }
+
+  interface SpawnOptions extends ChildOptions {
+    title?: string;
+    /** The model turns that the member has for its whole life. The default is 50. */
+    iteration_budget?: number;
+    reply_within_s?: number;
+  }
+
+  interface PageOptions {
+    group_id?: string;
+    after?: number;
+    /** From 1 to 50. */
+    limit?: number;
+  }
+
+  interface Page<Item> {
+    entries: Item[];
+    after: number;
+    has_more: boolean;
+  }
+
+  /** `doc("council")` has the protocol. */
+  interface Council {
+    publish(content: string, options: PublishOptions): Promise<CouncilEntry>;
+    publish_spawn(task: string, options?: SpawnOptions): Promise<CouncilEntry & { session_id: string }>;
+    get(entryId: number, options?: { group_id?: string }): Promise<CouncilEntry>;
+    members(options?: {
+      group_id?: string;
+      idle?: boolean;
+    }): Promise<{ session_id: string; title: string; state: "running" | "queued" | "held" | "idle" }[]>;
+    read(options?: PageOptions & { thread_id?: number }): Promise<Page<CouncilEntry>>;
+    threads(options?: PageOptions): Promise<Page<CouncilRoot>>;
+    complaints(options?: PageOptions & { status?: Complaint["status"] }): Promise<Page<Complaint>>;
+    annotate(entryId: number, options: { content?: string; status?: Complaint["status"] }): Promise<CouncilEntry>;
+  }
+
   /** An export of this shape is offered to the model as a tool of its own. */
   interface Tool<Parameters> {
     description?: string;
@@ -176,3 +275,11 @@ declare const axon: Fascicle.Axon;
 declare const workspace: Fascicle.Workspace;
 /** The agent's default engine, or the one under `[engines.NAME]`. */
 declare function $engine(name?: string): Fascicle.Engine;
+declare const subagent: Fascicle.Subagent;
+declare const council: Fascicle.Council;
+/** A page of the log of a thread in this one's group, without deltas. */
+declare function read_session(
+  sessionId: string,
+  options?: Fascicle.PageOptions,
+): Promise<Fascicle.Page<Fascicle.Entry> & { session_id: string; agent: string | null }>;
+declare function doc(topic: "council" | "subagent"): Promise<string>;

@@ -14,6 +14,7 @@ const GLOBALS = {
   agent: ["axon", "$engine", "workspace"],
   fetch: ["fetch", "Headers", "Response", "AbortController", "AbortSignal"],
   process: ["process"],
+  team: ["subagent", "council", "read_session", "doc"],
   web: ["URL", "URLSearchParams", "TextEncoder", "TextDecoder", "crypto", "structuredClone"],
 };
 

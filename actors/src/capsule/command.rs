@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use fascicle_capsule::policy::{Action, Verdict};
@@ -19,6 +20,7 @@ use super::escalation::escalation_id;
 use super::recorder::Recorder;
 use super::session::Kit;
 use super::{Escalation, digest, supervised, text};
+use crate::council::Failure;
 use crate::journal::now_ms;
 use crate::{Change, DEFAULT_PATHWAY, Invocation, ToolContext, clip, random_id};
 
@@ -41,6 +43,7 @@ pub struct Command {
     pub(super) recorder: Mutex<Recorder>,
     calls: Mutex<Vec<CapsuleCall>>,
     pauses: watch::Sender<usize>,
+    is_overdue: AtomicBool,
 }
 
 /// Why a command was cut short.
@@ -83,6 +86,7 @@ impl Command {
             id,
             calls: Mutex::default(),
             pauses: watch::Sender::new(0),
+            is_overdue: AtomicBool::new(false),
         })
     }
 
@@ -142,6 +146,7 @@ impl Command {
         match cut {
             Cut::Cancelled => "the command was cancelled".to_owned(),
             Cut::Overdue(limit) => {
+                self.is_overdue.store(true, Ordering::Relaxed);
                 self.fail(format!("the command passed its time limit of {limit:?} and was stopped")).await
             }
         }
@@ -174,6 +179,7 @@ impl Command {
         work: impl Future<Output = Result<T, String>> + Send + 'static,
     ) -> Result<T, String> {
         let pathway = self.invocation.thread().pathway_actor(self.invocation.id()).ok_or("the invocation has ended")?;
+        let started = Instant::now();
         let result = match supervised::run(pathway, work).await {
             Some(result) => result,
             None => Err(self.fail("the command's actor failed".to_owned()).await),
@@ -188,7 +194,21 @@ impl Command {
         if !entries.is_empty() {
             self.write(Change { entries, notes: Vec::new() }).await?;
         }
-        result.map_err(|error| self.mask(&error))
+        result.map_err(|error| {
+            self.complain(started.elapsed());
+            self.mask(&error)
+        })
+    }
+
+    /// Tells the thread's Council group, if it has one, that a command of the model's went wrong.
+    fn complain(&self, duration: Duration) {
+        let (Some(tool), Ok(seat)) = (&self.tool, self.invocation.seat(&self.id)) else { return };
+        let failure = Failure { timed_out: self.is_overdue.load(Ordering::Relaxed), duration, after: tool.place.0 };
+        if !self.invocation.is_cancelled()
+            && let Err(fault) = seat.complain(&failure)
+        {
+            tracing::debug!(command = self.id, %fault, "no complaint was filed");
+        }
     }
 
     /// Runs `work` and lists it in the command's `capsule:calls`, even if it never returns.

@@ -21,6 +21,7 @@ mod recorder;
 mod session;
 mod settings;
 mod supervised;
+mod team;
 mod tools;
 mod workspace;
 
@@ -69,7 +70,7 @@ impl Options {
             hidden: Vec::new(),
             command_time: Duration::from_secs(300),
             peers: None,
-            hosts: BTreeMap::new(),
+            hosts: team::hosts(),
         }
     }
 }

@@ -17,7 +17,8 @@ use super::{Awake, Core, Phase, Shared, Thread, input, wake};
 use crate::journal::now_ms;
 use crate::reply::Reply;
 use crate::shard::{Permit, Shard};
-use crate::{Control, Outcome};
+use crate::subagent::Family;
+use crate::{Control, Outcome, council};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
@@ -222,6 +223,7 @@ impl ThreadActor {
         let wake::Stored { info, state: stored, lifetime, was_busy } = wake::load(journal, &self.id).await?;
         let window = Duration::from_millis(info.coalesce_ms.into());
         let core = Core {
+            presence: council::group_of(&info).filter(|_| !info.closed).map(|_| stored.presence()),
             state: stored,
             writer: Writer::new(self.id.clone(), info.seq, window, self.shard.clone(), myself.clone()),
             running: Vec::new(),
@@ -239,13 +241,20 @@ impl ThreadActor {
             core: Mutex::new(core),
             extensions: Mutex::default(),
             finishing: tokio::sync::Mutex::default(),
+            stopped: Default::default(),
         })));
+        let mut extensions = Vec::from_iter(council::attach(thread));
         if thread.info().agent.is_some() {
-            let extensions = self.shard.context.options.extensions.iter().map(|attach| attach(thread)).collect();
-            *thread.0.extensions.lock() = extensions;
+            // Before the program's own, which must see what a child inherits.
+            extensions.push(Family::attach(thread));
+            extensions.extend(self.shard.context.options.extensions.iter().map(|attach| attach(thread)));
         }
+        *thread.0.extensions.lock() = extensions;
         if thread.info().closed {
             return Ok(());
+        }
+        for extension in thread.extensions() {
+            extension.wake().await?;
         }
         if self.restart.crashes >= CRASHES_BEFORE_PARKING {
             thread.park(&self.restart.cause);

@@ -5,6 +5,7 @@
 
 mod actor;
 mod conversation;
+mod desk;
 mod flight;
 mod import;
 mod input;
@@ -25,18 +26,21 @@ use fascicle_wire::journal::Note;
 use fascicle_wire::{Batch, Code, Fault, Kind, NewEntry, Payload};
 use parking_lot::{Mutex, MutexGuard};
 use ractor::{ActorCell, ActorRef};
+use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::actor::{Message, Request, Restart, ThreadActor};
 pub(crate) use self::conversation::Item;
+pub(crate) use self::desk::Desk;
 pub(crate) use self::flight::RequestKey;
 pub(crate) use self::input::{attachment_bytes, to_input};
 use self::invocations::Running;
 use self::state::State;
-pub(crate) use self::state::{ABORTED, FAILED, Open};
+pub(crate) use self::state::{ABORTED, FAILED, Open, Queued};
 pub(crate) use self::steps::{AttemptEnd, Steps};
 pub use self::wake::busy_note;
 pub(crate) use self::wake::{Checkpoint, Lifetime};
 use self::writer::Writer;
+use crate::council::Presence;
 use crate::journal::now_ms;
 use crate::reply::Reply;
 use crate::shard::Shard;
@@ -56,6 +60,7 @@ struct Shared {
     extensions: Mutex<Vec<Arc<dyn Extension>>>,
     /// Held while the thread is being closed or deleted.
     finishing: tokio::sync::Mutex<()>,
+    stopped: CancellationToken,
 }
 
 pub(crate) struct Core {
@@ -67,6 +72,8 @@ pub(crate) struct Core {
     guards: Arc<Guards>,
     /// What the log's Busy note will say once all that is staged commits.
     is_noted_busy: bool,
+    /// Likewise the note that tells its group what it is doing, if it is a member of one.
+    presence: Option<Presence>,
     has_flush_alarm: bool,
 }
 
@@ -166,6 +173,15 @@ impl Thread {
     /// Actors that link to this are killed with the thread, and their exits reach [`Extension::supervise`].
     pub fn supervisor(&self) -> ActorCell {
         self.0.actor.get_cell()
+    }
+
+    /// Runs `work` until it ends or the thread's actor stops.
+    pub fn spawn_task(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.0.shard.context.runtime.spawn(self.0.stopped.clone().run_until_cancelled_owned(work));
+    }
+
+    pub(crate) fn actors(&self) -> Result<crate::Actors, Fault> {
+        self.0.shard.context.actors()
     }
 
     pub fn extension<E: Extension>(&self) -> Option<Arc<E>> {
@@ -290,6 +306,7 @@ impl Thread {
 
     /// Cuts the thread off from the log, and from all that would keep it in memory.
     fn abandon(&self) {
+        self.0.stopped.cancel();
         let running = {
             let mut core = self.lock();
             core.writer.seal(crate::reply::stopped());
@@ -344,6 +361,7 @@ impl Core {
         if std::mem::replace(&mut self.is_noted_busy, is_busy) != is_busy {
             self.writer.push_note(busy_note(is_busy));
         }
+        self.note_presence();
     }
 
     /// Whether an invocation runs or is about to.

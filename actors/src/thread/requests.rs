@@ -12,7 +12,7 @@ use super::{Core, Phase, RequestKey, Thread, busy_note};
 use crate::definition::thinking_level;
 use crate::journal::now_ms;
 use crate::reply::Reply;
-use crate::{Cancel, Control, Definition, Ending, Outcome, QueuedInput, ThreadState, random_id};
+use crate::{Cancel, Control, Definition, Ending, Outcome, QueuedInput, ThreadState, council, random_id};
 
 /// How a request is answered.
 enum Step {
@@ -39,6 +39,9 @@ impl Thread {
     pub(super) async fn append(&self, batch: Batch, request: Option<RequestId>, reply: Reply<u64>) {
         if self.info().agent.is_some() {
             return reply.send(Err(Fault::new(Code::Conflict, "the thread has an agent; send it a message instead")));
+        }
+        if council::is_log(self.id()) {
+            return reply.send(Err(council::only_by_publishing()));
         }
         if self.is_plain() {
             let write = self.unfenced(Action::Append, batch, request);
@@ -129,6 +132,7 @@ impl Thread {
             Control::Hold => self.change(core, ThreadSettings { held: Some(true), ..ThreadSettings::default() })?,
             Control::Release => self.change(core, ThreadSettings { held: Some(false), ..ThreadSettings::default() })?,
             Control::Settings(settings) => self.change(core, settings)?,
+            Control::Close if council::is_log(self.id()) => return Err(council::only_by_publishing()),
             Control::Close => Step::Finish(Finish::Close(EndReason::Shutdown)),
             Control::Disconnect if is_ephemeral => Step::Finish(Finish::Close(EndReason::ClientDisconnect)),
             Control::Disconnect | Control::WaitIdle => Step::Done,
@@ -176,14 +180,25 @@ impl Thread {
         let Cancel { invocation_id, reason } = cancel;
         let reason = reason.map(|reason| crate::clip(reason, 1024));
         let running = core.state.open.first().map(|open| open.start.invocation_id.clone());
-        let Some(id) = invocation_id.or(running) else { return Step::Done };
-        match core.stop(&id, Ending::Abort { reason: reason.clone() }) {
-            Some(ended) => Step::After(ended.map(|ended| ended.map(drop)).boxed()),
-            None => {
-                core.withdraw(|queued| queued.invocation.as_ref() == Some(&id), reason.as_deref());
-                Step::Done
+        let mut waits = Vec::new();
+        if invocation_id.is_none() || invocation_id == running {
+            waits.extend(self.extensions().iter().filter_map(|extension| extension.on_cancel()));
+        }
+        if let Some(id) = invocation_id.or(running) {
+            match core.stop(&id, Ending::Abort { reason: reason.clone() }) {
+                Some(ended) => waits.insert(0, ended.map(|ended| ended.map(drop)).boxed()),
+                None => core.withdraw(|queued| queued.invocation.as_ref() == Some(&id), reason.as_deref()),
             }
         }
+        if waits.is_empty() {
+            return Step::Done;
+        }
+        Step::After(Box::pin(async {
+            for wait in waits {
+                wait.await?;
+            }
+            Ok(())
+        }))
     }
 
     fn change(&self, core: &mut Core, mut settings: ThreadSettings) -> Result<Step, Fault> {

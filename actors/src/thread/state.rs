@@ -156,7 +156,13 @@ impl State {
     pub fn apply(&mut self, seq: u64, ms: u64, entry: NewEntry) {
         let NewEntry { invocation_id: invocation, payload, billing, .. } = entry;
         if let Some(billing) = &billing {
-            self.bill(invocation.as_deref(), billing);
+            self.bill(invocation.as_deref(), |tally| tally.add(billing));
+        }
+        if let Payload::SubagentComplete(payload::SubagentComplete { billing: Some(spent), .. })
+        | Payload::SubagentError(payload::SubagentError { billing: Some(spent), .. })
+        | Payload::SubagentCost(payload::SubagentCost { billing: spent, .. }) = &payload
+        {
+            self.bill(invocation.as_deref(), |tally| tally.add_total(spent));
         }
         if let Payload::InputWithdrawn(payload::InputWithdrawn { input: Some(input), .. })
         | Payload::UserMessage(payload::UserMessage { input: Some(input), .. })
@@ -227,13 +233,13 @@ impl State {
         self.open.push(open);
     }
 
-    fn bill(&mut self, invocation: Option<&str>, billing: &Billing) {
-        self.billing.add(billing);
+    fn bill(&mut self, invocation: Option<&str>, add: impl Fn(&mut Tally)) {
+        add(&mut self.billing);
         // A parent stands before its children.
         let mut payer = invocation;
         for open in self.open.iter_mut().rev() {
             if payer == Some(&open.start.invocation_id) {
-                open.billing.add(billing);
+                add(&mut open.billing);
                 payer = open.start.parent.as_deref();
             }
         }

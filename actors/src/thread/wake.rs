@@ -117,7 +117,7 @@ pub(super) async fn load(journal: &dyn Journal, id: &str) -> Result<Stored, Faul
 fn changes_state(kind: Option<Kind>) -> bool {
     use Kind::*;
     kind.is_some_and(|kind| {
-        !matches!(kind, CapsuleStdout | CapsuleStderr | ProcStdout | ProcStderr | ModelRaw | ToolUpdate)
+        !matches!(kind, CapsuleStdout | CapsuleStderr | ProcStdout | ProcStderr | ModelRaw | ToolUpdate | SubagentEntry)
     })
 }
 

@@ -12,5 +12,6 @@ mod library;
 mod provider;
 mod rig;
 mod sweep;
+mod teams;
 mod threads;
 mod tools;

@@ -31,6 +31,7 @@ const PRELUDE_FILES: &[(&str, &str)] = &[
     ("inspect", include_str!("../../prelude/inspect.ts")),
     ("jobs", include_str!("../../prelude/jobs.ts")),
     ("process", include_str!("../../prelude/process.ts")),
+    ("team", include_str!("../../prelude/team.ts")),
     ("web", include_str!("../../prelude/web.ts")),
 ];
 
