@@ -15,3 +15,4 @@ mod loadtest;
 mod readers;
 mod resume;
 mod serve;
+mod teams;

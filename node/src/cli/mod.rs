@@ -4,6 +4,7 @@ mod ask;
 mod backup;
 mod cancel;
 mod completions;
+mod council;
 mod deploy;
 mod escalations;
 mod init;
@@ -49,6 +50,7 @@ commands! {
     Deploy(deploy::Deploy),
     Undeploy(deploy::Undeploy),
     Agents(deploy::Agents),
+    Council(council::Council),
     Token(token::Token),
     Loadtest(loadtest::Loadtest),
     Backup(backup::Backup),

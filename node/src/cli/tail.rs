@@ -1,6 +1,6 @@
 use clap::Args;
 use fascicle_client::{SubscribeOptions, Update};
-use fascicle_wire::{Filter, Projection, Run, View, json};
+use fascicle_wire::{Filter, Payload, Projection, Run, View, json};
 use serde::Deserialize;
 use serde::de::{IntoDeserializer, value};
 
@@ -37,6 +37,10 @@ pub struct Tail {
     #[arg(long, value_name = "ID")]
     invocation: Option<String>,
 
+    /// Follow its subagents too. Each line then starts with its thread's id
+    #[arg(long, conflicts_with_all = ["view", "invocation"])]
+    tree: bool,
+
     #[command(flatten)]
     target: Target,
 }
@@ -47,11 +51,28 @@ impl Tail {
             Filter { without_deltas: self.no_deltas, invocation: self.invocation.clone(), ..Filter::default() };
         let projection = Projection { view: self.view, filter };
         let options = SubscribeOptions { after: self.after, follow: !self.no_follow, projection, ..Default::default() };
+        if self.tree {
+            return self.follow_tree(options).await;
+        }
         let mut subscription = self.target.connect().await?.subscribe(&self.thread, options).await?;
         while let Some(update) = subscription.next_update().await {
             match update? {
                 Update::Entries(run) => terminal::write(self.render(&run)?)?,
                 Update::Lines(lines) => terminal::write(lines)?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn follow_tree(&self, options: SubscribeOptions) -> anyhow::Result<()> {
+        let client = self.target.connect().await?;
+        let mut tree = client.subscribe_tree(&self.thread, &self.after.to_string(), options).await?;
+        while let Some(entry) = tree.next().await.transpose()? {
+            if self.json {
+                terminal::json_lines([entry])?;
+            } else {
+                let line = plain(entry.time.seq, entry.time.ms, &entry.payload)?;
+                terminal::line(format_args!("{}  {line}", entry.thread_id))?;
             }
         }
         Ok(())
@@ -63,15 +84,17 @@ impl Tail {
             if self.json {
                 record.write_json(&mut out, &self.thread, seq)?;
             } else {
-                let payload = record.to_new_entry()?.payload;
-                out.extend(format!("{seq:>6}  {}  {:<26}", terminal::time(record.ms()), payload.kind().name()).bytes());
-                out.push(b' ');
-                out.extend(terminal::safe(&json::to_line(&payload)?).bytes());
+                out.extend(plain(seq, record.ms(), &record.to_new_entry()?.payload)?.bytes());
             }
             out.push(b'\n');
         }
         Ok(out)
     }
+}
+
+fn plain(seq: u64, ms: u64, payload: &Payload) -> anyhow::Result<String> {
+    let (time, kind) = (terminal::time(ms), payload.kind().name());
+    Ok(format!("{seq:>6}  {time}  {kind:<26} {}", terminal::safe(&json::to_line(payload)?)))
 }
 
 fn view(name: &str) -> Result<View, value::Error> {

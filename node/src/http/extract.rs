@@ -117,6 +117,11 @@ impl FromRequestParts<Service> for Key {
 }
 
 impl Key {
+    /// For a route that binds the key to its input itself.
+    pub fn into_text(self) -> Option<String> {
+        self.0.map(|(key, _)| key)
+    }
+
     /// The key, bound to this route and `input`. The parsed input is hashed, so its layout makes no difference.
     pub fn request(self, input: &impl Serialize) -> Option<RequestId> {
         let (key, mut hash) = self.0?;

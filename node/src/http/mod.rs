@@ -9,6 +9,7 @@ mod capsules;
 mod connection;
 mod controls;
 mod cors;
+mod councils;
 mod engine;
 mod entries;
 mod extract;
@@ -21,6 +22,7 @@ mod sse;
 mod threads;
 mod tls;
 mod tokens;
+mod tree;
 
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
@@ -42,12 +44,14 @@ pub fn router(service: Service) -> Router {
         .merge(capsules::routes())
         .merge(backups::routes())
         .merge(controls::routes())
+        .merge(councils::routes())
         .merge(engine::routes())
         .merge(entries::routes())
         .merge(health::routes())
         .merge(pathways::routes())
         .merge(threads::routes())
         .merge(tokens::routes())
+        .merge(tree::routes())
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(service.clone(), guard::guard))

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fascicle_actors::council;
 use fascicle_actors::{Control, Outcome};
 use fascicle_wire::api::ThreadInfo;
 use fascicle_wire::journal::Table;
@@ -114,6 +115,11 @@ impl Service {
 
     async fn has_work(&self, thread: &ThreadInfo) -> Result<bool, Fault> {
         let is_busy = !self.log().notes(Table::Busy, &thread.id, None, 1).await?.is_empty();
+        // Deleting a group's log would retire its name under its members.
+        if let Some(group) = thread.group.as_deref().filter(|_| council::is_log(&thread.id)) {
+            let everyone = council::MembersQuery { idle: true, group_id: None };
+            return Ok(is_busy || !self.actors().council(group)?.members(everyone).await?.is_empty());
+        }
         if is_busy || thread.closed || thread.agent.is_none() {
             return Ok(is_busy);
         }

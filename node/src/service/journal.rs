@@ -12,7 +12,24 @@ use fascicle_wire::Fault;
 use fascicle_wire::api::ThreadInfo;
 use fascicle_wire::journal::{Read, RequestId, Slice, Table, Write, Written};
 
-use crate::Metrics;
+use crate::{Metrics, Service};
+
+/// The peer service on which one node's actors reach another's.
+const ACTORS_SERVICE: u8 = 0x18;
+
+impl Service {
+    pub(super) fn offer_actors(&self) {
+        let service = self.downgrade();
+        self.log().serve(ACTORS_SERVICE, move |request: Bytes| {
+            let service = service.upgrade();
+            async move {
+                let service = service?;
+                let actors = service.actors().clone();
+                service.detached(async move { actors.answer_peer(&request).await }).await
+            }
+        });
+    }
+}
 
 pub struct LogJournal {
     pub log: Log,
@@ -45,6 +62,16 @@ impl Journal for LogJournal {
 
     fn mint_id(&self, shard: Option<u16>) -> String {
         self.log.mint_id(shard)
+    }
+
+    fn derive_id(&self, shard: u16, seed: &[u8]) -> String {
+        self.log.derive_id(shard, seed)
+    }
+
+    async fn ask_owner(&self, shard: u16, request: Bytes) -> Result<Bytes, Fault> {
+        let owner = self.log.owner(shard).filter(|owner| *owner != self.log.identity().node_id());
+        let owner = owner.ok_or_else(|| Fault::unavailable(format_args!("shard {shard} is between owners")))?;
+        self.log.call(owner, ACTORS_SERVICE, request).await
     }
 
     fn submit(&self, write: Write, done: Done) {

@@ -85,6 +85,7 @@ impl Service {
         service.offer::<agents::CatchUp>();
         service.offer_appends();
         service.offer_capsules();
+        service.offer_actors();
         Ok(service)
     }
 

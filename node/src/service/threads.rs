@@ -279,7 +279,7 @@ impl Operation for Controlled {
     }
 }
 
-/// Starts the idle limit of a new thread.
+/// Starts the idle limit of a new thread, and enrols it in its group.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Wake(String);
 

@@ -26,9 +26,11 @@ mod connector;
 mod exchange;
 mod link;
 mod subscription;
+mod tree;
 
 pub use client::{Client, PendingAppend, path_segment};
 pub use connector::Connector;
 pub use fascicle_wire::api::Access;
 pub use fascicle_wire::{self as wire, Fault};
 pub use subscription::{SubscribeOptions, Subscription, Update};
+pub use tree::{Entries, Tree};

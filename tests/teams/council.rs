@@ -1,0 +1,217 @@
+//! Council on one node, through each of its doors.
+
+use fascicle_client::SubscribeOptions;
+use fascicle_wire::Payload;
+
+use super::*;
+
+const ENTRIES: &str = "/v1/councils/g/entries";
+
+fn saying(content: &str) -> Value {
+    json!({"content": content, "kind": "informational"})
+}
+
+#[tokio::test]
+async fn a_person_publishes_and_pages_over_http_and_subscribes_over_quic_and_sse() {
+    let mut node = Node::start().await;
+    assert_eq!(node.get(ENTRIES).await.ok(), json!({"entries": [], "after": 0, "has_more": false}));
+    node.thread(json!({"agent": "demo", "group": "g"})).await;
+    let (client, mut sse) = (node.client().await, node.stream("council:g", "after=1").await);
+    let mut quic = client.subscribe("council:g", SubscribeOptions { after: 1, ..Default::default() }).await.unwrap();
+
+    let (_, ada) = node.issue(json!({"name": "ada", "scopes": ["read", "send"]})).await;
+    let first = ada.with_key("k").post(ENTRIES, saying("Plan\nin detail")).await.ok();
+    assert_eq!(
+        field([&first], "author").into_iter().chain(field([&first], "title")).collect::<Vec<_>>(),
+        ["ada", "Plan"]
+    );
+    assert_eq!(ada.with_key("k").post(ENTRIES, saying("Plan\nin detail")).await.ok(), first);
+    ada.with_key("k").post(ENTRIES, saying("another")).await.refused(409, "key");
+    let more =
+        json!({"content": "more", "kind": "coordination", "thread_id": first["entry_id"], "source_ref": {"ticket": 7}});
+    let second: Value = client.post(ENTRIES, &more).await.unwrap();
+    assert_eq!(
+        [sse.entry().await["payload"].take(), sse.entry().await["payload"].take()],
+        [first.clone(), second.clone()]
+    );
+    let Payload::CouncilEntry(streamed) = within("an entry", quic.next()).await.unwrap().unwrap().payload else {
+        panic!()
+    };
+    assert_eq!((json!(streamed), &second["source_ref"]), (first.clone(), &json!({"ticket": 7})));
+
+    node.restart().await;
+    let page = node.get(&format!("{ENTRIES}?limit=1&thread_id={}", first["entry_id"])).await.ok();
+    assert_eq!(page, json!({"entries": [first], "after": first["entry_id"], "has_more": true}));
+    assert_eq!(node.get(&format!("{ENTRIES}/{}", second["entry_id"])).await.ok(), second);
+    assert_eq!(field(node.get("/v1/councils/g/threads").await.ok()["entries"].as_array().unwrap(), "title"), ["Plan"]);
+}
+
+#[tokio::test]
+async fn bad_requests_are_refused_whole_with_a_code_and_the_reason() {
+    let node = Node::start().await;
+    let member = node.thread(json!({"agent": "demo", "group": "g"})).await;
+    for (fields, status, cause) in [
+        (json!({"kind": null}), 400, "kind is required"),
+        (json!({"content": "x".repeat(65537)}), 413, "65536"),
+        (json!({"author": member}), 400, "author"),
+        (json!({"ping": [member, "nobody"]}), 400, "nobody"),
+        (json!({"ping": "all", "reply_required": true}), 400, "needs a recipient"),
+        (json!({"thread_id": 77}), 404, "77"),
+    ] {
+        let mut body = saying("text");
+        body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        node.post(ENTRIES, body).await.refused(status, cause);
+    }
+    for (rest, cause) in [
+        ("entries?limit=51", "1 to 50"),
+        ("entries?after=-1", "after"),
+        ("threads?thread_id=2", "thread_id"),
+        ("entries/x", "x"),
+    ] {
+        node.get(&format!("/v1/councils/g/{rest}")).await.refused(400, cause);
+    }
+    node.post("/v1/threads", json!({"id": "council:h"})).await.refused(400, "kept for Council");
+    node.post("/v1/threads/council:g/entries", json!([custom(1)])).await.refused(409, "only publishing");
+    assert_eq!((node.entries("council:g").await.len(), node.entries(&member).await.len()), (1, 1));
+}
+
+#[tokio::test]
+async fn a_token_reaches_a_group_only_as_it_reaches_the_groups_log() {
+    let node = Node::start().await;
+    let member = node.thread(json!({"agent": "demo", "group": "g"})).await;
+    let (_, reader) = node.issue(json!({"scopes": ["read"]})).await;
+    reader.get(ENTRIES).await.ok();
+    reader.post(ENTRIES, saying("no")).await.refused(403, "send");
+    let (_, confined) = node.issue(json!({"scopes": ["read", "send"], "threads": ["council:g"]})).await;
+    confined.post(ENTRIES, saying("yes")).await.ok();
+    confined.get("/v1/councils/h/entries").await.refused(403, "council:h");
+    confined.post("/v1/councils/g/settings", json!({"improve": true})).await.refused(403, "admin");
+    let (_, limited) = node.issue(json!({"scopes": ["send"], "maxSpendUsd": 1})).await;
+    limited
+        .post(ENTRIES, json!({"content": "x", "kind": "coordination", "ping": [member]}))
+        .await
+        .refused(403, "spend limit");
+}
+
+#[tokio::test]
+async fn a_member_uses_every_function_as_itself_and_within_its_group() {
+    let (node, provider) = obedient_node(POLICY, &[(".env", "TOKEN=a-secret-value\n")]).await;
+    for (group, id) in [("g", "bo"), ("g", "cy"), ("h", "stranger")] {
+        node.join(group, id).await;
+    }
+    let entry = node
+        .value("bo", "await council.publish(`it is ${process.env.TOKEN}`, { kind: 'coordination', ping: ['cy'] })")
+        .await;
+    assert_eq!(
+        [&entry["author"], &entry["content"], &entry["source_ref"]["session_id"]],
+        ["bo", "it is [secret:TOKEN]", "bo"]
+    );
+    let woken = node.at_rest("cy", "pathway:complete").await;
+    assert_eq!(
+        (&payloads(&woken, "council:ping")[0]["entry_id"], answer(&woken)),
+        (&entry["entry_id"], "I heard it is [secret:TOKEN]")
+    );
+
+    let id = &entry["entry_id"];
+    let calls = format!(
+        "await Promise.all([council.get({id}), council.read(), council.threads(), council.members(), read_session('cy')])"
+    );
+    let seen = node.value("bo", &calls).await;
+    assert_eq!([&seen[0], &seen[1]["entries"][0], &seen[2]["entries"][0]["thread_id"]], [&entry, &entry, id]);
+    assert_eq!(seen[3], json!([{"session_id": "bo", "title": "helper", "state": "running"}]));
+    assert_eq!(seen[4]["entries"][1], woken[1]);
+    let guide = node.ts("bo", "await doc('council')").await;
+    assert!(
+        ["## Delivery", "## Work", "reproduce", "Never copy a secret", "does\n  not complete it"]
+            .iter()
+            .all(|part| guide.contains(part))
+    );
+    assert!(provider.requests()[0]["tools"].to_string().contains("council.publish"));
+
+    for (call, refusal) in [
+        ("council.publish('x', { kind: 'coordination', author: 'cy' })", "unknown field `author`"),
+        ("council.publish('x', { kind: 'coordination', ping: ['stranger'] })", "bad_request: ping"),
+        ("council.publish('x')", "bad_request: kind is required"),
+        ("council.publish('x', { kind: 'coordination', group_id: 'h' })", "forbidden"),
+        ("council.read({ group_id: 'h' })", "forbidden"),
+        ("council.get(2, { group_id: 'h' })", "forbidden"),
+        ("read_session('stranger')", "not_found"),
+    ] {
+        let told = node.ts("bo", &format!("await {call}")).await;
+        assert!(told.contains(refusal), "{call} gave {told}");
+    }
+    assert_eq!(node.council("g", 1).await.len(), 1);
+}
+
+#[tokio::test]
+async fn policy_names_the_functions_that_a_member_may_call() {
+    let (node, _provider) = obedient_node("[policy]\ncouncil = { allow = [\"read\", \"publish_spawn\"] }\n", &[]).await;
+    node.join("g", "bo").await;
+    assert_eq!(node.value("bo", "(await council.read()).entries").await, json!([]));
+    for call in [
+        "council.publish('x', { kind: 'complain' })",
+        "read_session('bo')",
+        "council.publish_spawn('x')",
+        "subagent.request('x')",
+    ] {
+        assert!(node.ts("bo", &format!("await {call}")).await.contains("denied by policy"), "{call}");
+    }
+    assert_eq!(
+        field(payloads(&node.entries("bo").await, "capsule:denied"), "fn"),
+        ["publish", "read_session", "publish_spawn", "request"]
+    );
+}
+
+#[tokio::test]
+async fn with_improve_on_a_failed_command_complains_without_its_code_or_output() {
+    let (node, _provider) = obedient_node(&format!("{POLICY}proc = true\n[capsule]\ntime_s = 5\n"), &[]).await;
+    node.join("g", "bo").await;
+    assert_eq!(node.cli(&["council", "improve", "g"]).await.ok(), "off\n");
+    assert_eq!(node.cli(&["council", "improve", "g", "ON"]).await.ok(), "on\n");
+    node.ts("bo", "'this one works'").await;
+    node.ts("bo", "console.log('private'); throw new Error('private')").await;
+    node.ask("bo", "sh:echo private; sleep 600").await;
+    let filed = node.council("g", 2).await;
+    assert_eq!(field(&filed, "title"), ["A command failed in session bo", "A command timed out in session bo"]);
+    assert!(!json!(filed).to_string().contains("private") && filed.iter().all(|entry| entry["ping"] == json!([])));
+    let lookup = filed[0]["content"].as_str().unwrap().rsplit("The evidence: ").next().unwrap();
+    assert!(
+        node.value("bo", &format!("(await {lookup}).entries.slice(0, 3)"))
+            .await
+            .to_string()
+            .contains("throw new Error")
+    );
+
+    let id = filed[0]["entry_id"].to_string();
+    node.ts("bo", &format!("await council.annotate({id}, {{ content: 'my mistake' }})")).await;
+    node.cli(&["council", "close", "g", &id]).await.ok();
+    let closed: Value =
+        serde_json::from_str(&node.cli(&["council", "complaints", "g", "--closed", "--json"]).await.ok()).unwrap();
+    assert_eq!((&closed["annotations"], &closed["automatic"]), (&json!(2), &json!(true)));
+    node.cli(&["council", "reopen", "g", &id, "it is back"]).await.ok();
+    assert_eq!(node.value("bo", "(await council.complaints()).entries.length").await, 2);
+}
+
+#[tokio::test]
+async fn the_command_line_joins_publishes_and_lists() {
+    let node = Node::start().await;
+    let council = async |words: &[&str]| node.cli(&[&["council"], words].concat()).await;
+    assert_eq!(council(&["join", "a team", "demo", "--id", "bo"]).await.ok(), "bo\n");
+    node.control("bo", "hold").await.ok();
+    let id =
+        council(&["publish", "a team", "Status?\n\x1b[2J#9 forged", "--ping", "bo", "--reply-required"]).await.ok();
+    for n in 0..60 {
+        node.post("/v1/councils/a%20team/entries", saying(&n.to_string())).await.ok();
+    }
+    let shown = council(&["get", "a team", id.trim()]).await.ok();
+    assert!(shown.ends_with("pings bo  [bo: pending]\n    Status?\n    \\u{1b}[2J#9 forged\n"), "{shown}");
+    assert_eq!(council(&["read", "a team", "--json"]).await.ok().lines().count(), 61);
+    assert_eq!(council(&["read", "a team", "--thread-id", id.trim()]).await.ok(), shown);
+    assert_eq!(council(&["threads", "a team"]).await.ok().lines().count(), 62);
+    assert_eq!(
+        council(&["members", "a team", "--json"]).await.ok(),
+        "{\"session_id\":\"bo\",\"title\":\"demo\",\"state\":\"held\"}\n"
+    );
+    council(&["publish", "a team", "x", "--ping", "nobody"]).await.failed("no open member");
+    council(&["annotate", "a team", id.trim(), "x"]).await.failed("not in the Improve register");
+}

@@ -1,0 +1,97 @@
+//! Subagents and Council on real nodes, from TypeScript, HTTP, QUIC and the command line.
+
+mod council;
+mod example;
+mod subagents;
+mod vocabulary;
+
+use serde_json::{Value, json};
+
+use crate::rig::*;
+
+const POLICY: &str = "[policy]\nsubagents = true\ncouncil = true\n";
+
+/// The text of the request's last message, if that is not a tool's result.
+fn last_words(request: &Value) -> Option<&str> {
+    let said = request["messages"].as_array()?.iter().rev();
+    let mut said =
+        said.filter(|message| !message["content"].as_str().is_some_and(|text| text.starts_with("<processes>")));
+    said.next().filter(|last| last["role"] == "user")?["content"].as_str()
+}
+
+/// The pings and notices in a message to a model.
+fn pings(words: &str) -> Vec<Value> {
+    words
+        .lines()
+        .filter(|_| words.starts_with("<council>"))
+        .filter_map(|line| serde_json::from_str(line).ok())
+        .collect()
+}
+
+fn typescript(code: &str) -> Reply {
+    calls([("typescript", json!({ "code": code }))])
+}
+
+/// Does what its last message says: `ts:CODE`, `sh:CODE` or `hang`. So it does for a ping, which the code knows as `ping`.
+fn obey(request: &Value) -> Reply {
+    let Some(words) = last_words(request) else { return says(["done"]) };
+    let ping = pings(words).into_iter().find(|ping| ping["content"].is_string()).unwrap_or_default();
+    let words = ping["content"].as_str().unwrap_or(words);
+    match words.split_once(':') {
+        Some(("ts", code)) if ping.is_null() => typescript(code),
+        Some(("ts", code)) => typescript(&format!("const ping = {ping};\n{code}")),
+        Some(("sh", code)) => calls([("shell", json!({ "code": code }))]),
+        _ if words == "hang" => Reply::new().text("so far").hang(),
+        _ => says(["I heard ", words]),
+    }
+}
+
+async fn obedient_node(toml: &str, files: &[(&str, &str)]) -> (Node, Provider) {
+    let provider = Provider::answering(obey).await;
+    (Node::launch().agent(&provider, toml, files).start().await, provider)
+}
+
+impl Http {
+    async fn join(&self, group: &str, id: &str) -> String {
+        self.thread(json!({"agent": "helper", "group": group, "id": id})).await
+    }
+
+    /// Runs code in a thread, and gives what the model is told.
+    async fn ts(&self, thread: &str, code: &str) -> String {
+        let invocation = self.send(thread, format!("ts:{code}")).await;
+        let mut log = self.ended(thread, &invocation, "pathway:complete").await;
+        log.retain(|entry| entry["invocationId"] == invocation);
+        payloads(&log, "tool:result")[0]["content"].as_str().unwrap().to_owned()
+    }
+
+    /// The value of an expression.
+    async fn value(&self, thread: &str, expression: &str) -> Value {
+        let printed = self.ts(thread, &format!("console.log(JSON.stringify({expression}))")).await;
+        serde_json::from_str(&printed).unwrap_or_else(|_| panic!("{expression} gave {printed}"))
+    }
+
+    /// The group's entries, once there are at least `count`.
+    async fn council(&self, group: &str, count: usize) -> Vec<Value> {
+        let path = format!("/v1/councils/{group}/entries");
+        let read = async || Some(self.get(&path).await.body["entries"].as_array()?.clone());
+        until("the Council's entries", async || read().await.filter(|entries| entries.len() >= count)).await
+    }
+
+    /// A thread's log, once it is idle and has an entry of this type. It waits through an election.
+    async fn at_rest(&self, thread: &str, of_kind: &str) -> Vec<Value> {
+        let path = format!("/v1/threads/{thread}/entries?limit=1000");
+        let has_it = async || payloads(self.get(&path).await.body["entries"].as_array()?, of_kind).first().map(drop);
+        until(of_kind, has_it).await;
+        until("the thread to rest", async || {
+            (self.get(&format!("/v1/threads/{thread}/idle")).await.status == 200).then_some(())
+        })
+        .await;
+        let log = self.entries(thread).await;
+        assert_sound(&log);
+        log
+    }
+}
+
+fn field<'a>(values: impl IntoIterator<Item = &'a Value>, name: &str) -> Vec<&'a str> {
+    values.into_iter().map(|value| value[name].as_str().unwrap_or_else(|| panic!("no {name} in {value}"))).collect()
+}

@@ -1,0 +1,126 @@
+//! Subagents on one node.
+
+use super::*;
+
+/// Code that has a child run `code`.
+fn delegating(code: &str, options: &str) -> String {
+    format!("await subagent.request({}, {options})", json!(code))
+}
+
+fn child(log: &[Value]) -> &str {
+    payloads(log, "subagent:start").last().unwrap()["id"].as_str().unwrap()
+}
+
+#[tokio::test]
+async fn a_request_resolves_to_the_childs_text_and_a_stream_to_its_entries() {
+    let (node, _provider) = obedient_node(POLICY, &[]).await;
+    let root = node.thread(json!({"agent": "helper"})).await;
+    let answers = node.value(&root, "await Promise.all(['one', 'two'].map((word) => subagent.request(word)))").await;
+    assert_eq!(answers, json!(["I heard one", "I heard two"]));
+    let log = node.entries(&root).await;
+    let command = field(payloads(&log, "capsule:stdin"), "commandId")[0];
+    assert_eq!(field(payloads(&log, "subagent:complete"), "commandId"), [command; 2]);
+    assert_eq!(payloads(&log, "pathway:complete")[0]["billing"]["calls"], 4);
+
+    let code = "let text = ''\nfor await (const e of subagent.stream('three')) if (e.type.endsWith(':delta')) text += e.payload.content\ntext";
+    assert_eq!(node.ts(&root, code).await, "I heard three");
+    assert!(json!(node.pages(&root, "view=events").await).to_string().contains("\"source\":\"subagent\""));
+    node.ts(&root, "for await (const e of subagent.stream('hang')) if (e.type.endsWith(':delta')) break").await;
+    let log = node.at_rest(&root, "subagent:error").await;
+    assert_eq!(kinds(&node.entries(child(&log)).await).last_chunk(), Some(&["pathway:abort", "thread:end"]));
+}
+
+#[tokio::test]
+async fn a_read_only_parent_cannot_delegate_a_write() {
+    let read_only = "[policy]\nsubagents = true\nproc = { allow = [\"ls *\", \"echo *\"] }\n";
+    let (node, provider) = obedient_node(read_only, &[]).await;
+    let writer = node.launch.root().join("writer");
+    write_files(
+        &writer,
+        &[("agent.toml", &(provider.agent_toml("writer") + "[policy]\nproc = true\nsubagents = true\n"))],
+    );
+    node.cli(&["deploy", writer.to_str().unwrap()]).await.ok();
+    let root = node.thread(json!({"agent": "helper"})).await;
+    let deeper = format!("ts:{}", delegating("sh:touch written", "{}"));
+    for (code, options, is_denied) in [
+        ("sh:echo fine", "{ agent: 'writer' }", false),
+        ("sh:touch written", "{ agent: 'writer' }", true),
+        ("sh:touch written", "{ agent: 'writer', policy: { proc: true } }", true),
+        ("sh:echo narrowed", "{ policy: { proc: { allow: ['ls *'] } } }", true),
+        (deeper.as_str(), "{ agent: 'writer' }", true),
+    ] {
+        node.ts(&root, &delegating(code, options)).await;
+        let mut log = node.entries(child(&node.entries(&root).await)).await;
+        if code == deeper {
+            log = node.entries(child(&log)).await;
+        }
+        assert_eq!(kinds(&log).contains(&"capsule:proc:denied"), is_denied, "{code} with {options}");
+    }
+    assert!(files_under(&node.data()).iter().all(|file| !file.ends_with("written")));
+}
+
+#[tokio::test]
+async fn a_childs_escalation_shows_at_the_root_and_is_answered_from_there() {
+    let (node, _provider) = obedient_node(&format!("{POLICY}proc = \"escalate\"\n"), &[]).await;
+    let root = node.join("g", "root").await;
+    for call in [delegating("sh:echo approved", "{}"), "await council.publish_spawn('sh:echo approved')".into()] {
+        let before = node.entries(&root).await.len();
+        node.send(&root, format!("ts:{call}")).await;
+        let first = async |of_kind| {
+            payloads(&node.entries(&root).await[before..], of_kind).first().map(|&payload| payload.clone())
+        };
+        let asked = until("the escalation", async || first("capsule:escalating").await).await;
+        node.cli(&["approve", asked["escalationId"].as_str().unwrap()]).await.ok();
+        assert_eq!(until("its answer", async || first("capsule:escalation:resolved").await).await["allow"], true);
+        node.at_rest(&root, "pathway:complete").await;
+    }
+}
+
+#[tokio::test]
+async fn one_subscription_follows_a_tree_and_resumes_anywhere() {
+    let (node, _provider) = obedient_node(POLICY, &[]).await;
+    let root = node.thread(json!({"agent": "helper"})).await;
+    let (_, holder) = node.issue(json!({"scopes": ["read"], "threads": [root]})).await;
+    let path = format!("/v1/threads/{root}/tree");
+    let live = Sse::open(holder.request("GET", &path)).await;
+    let nested = delegating(&format!("ts:{}", delegating("deep", "{}")), "{}");
+    node.ts(
+        &root,
+        &format!(
+            "{nested}; for await (const _ of subagent.stream('wide')); await subagent.request('x', {{ agent: 'no' }})"
+        ),
+    )
+    .await;
+    node.control(&root, "close").await.ok();
+
+    let events = live.rest().await;
+    let all: Vec<_> = events.iter().map(|event| event.data.clone()).collect();
+    let threads = std::collections::BTreeSet::from_iter(field(&all, "threadId"));
+    assert_eq!(threads.len(), 4);
+    let of = |entries: &[Value], thread: &str| {
+        Vec::from_iter(entries.iter().filter(|entry| entry["threadId"] == thread).cloned())
+    };
+    let place = |wanted: &dyn Fn(&Value) -> bool| all.iter().position(wanted).unwrap();
+    for &thread in &threads {
+        let mut own = node.entries(thread).await;
+        own.retain(|entry| kind(entry) != "subagent:entry");
+        assert_eq!(of(&all, thread), own);
+        if thread != root {
+            let announced = |of_kind| place(&|entry| kind(entry) == of_kind && entry["payload"]["id"] == thread);
+            assert!(announced("subagent:start") < place(&|entry| *entry == own[0]));
+            assert!(announced("subagent:complete") > place(&|entry| Some(entry) == own.last()));
+        }
+    }
+    for (at, event) in events.iter().enumerate().step_by(3) {
+        let resumed = holder.request("GET", &path).header("last-event-id", event.id.as_ref().unwrap());
+        let rest: Vec<_> = Sse::open(resumed).await.rest().await.into_iter().map(|event| event.data).collect();
+        assert!(threads.iter().all(|thread| of(&rest, thread) == of(&all[at + 1..], thread)), "after {:?}", event.id);
+    }
+    for cursor in ["x", "9999", "5,1:0", "5,0:0", "5,"] {
+        holder.get(&format!("{path}?after={cursor}")).await.refused(400, "cursor");
+    }
+    let printed = node.cli(&["tail", &root, "--tree", "--json"]).await.ok();
+    let tailed: Vec<Value> = printed.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(threads.iter().all(|thread| of(&tailed, thread) == of(&all, thread)));
+    node.get(&format!("/v1/threads/{}/tree", node.thread(json!({})).await)).await.refused(409, "no agent");
+}
