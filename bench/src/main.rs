@@ -1,6 +1,7 @@
 //! Runs Fascicle and its peers on the same work, one after another and repeatedly, and compares them.
 
 mod contest;
+mod council;
 mod entrant;
 mod peers;
 mod programs;
@@ -31,6 +32,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 struct Args {
     /// [default: all]
     scenarios: Vec<Scenario>,
+    /// Measure Council instead, which has no peer
+    #[arg(long, value_name = "WHAT", conflicts_with = "scenarios")]
+    council: Option<council::Measure>,
     /// Fewer and shorter runs
     #[arg(long)]
     quick: bool,
@@ -63,6 +67,13 @@ fn main() -> ExitCode {
 }
 
 fn run(args: Args) -> Result<()> {
+    if let Some(measure) = args.council {
+        let (host, binary) = (Host::new(&args.host, false)?, programs::fascicle()?);
+        for row in host.generate(async || council::run(measure, &host, &binary, args.quick).await)? {
+            writeln!(std::io::stdout(), "{}", if args.json { serde_json::to_string(&row)? } else { row.to_string() })?;
+        }
+        return Ok(());
+    }
     let scenarios = if args.scenarios.is_empty() { Scenario::value_variants() } else { &args.scenarios };
     let contest = |&scenario: &Scenario| {
         let mut contest = Contest::new(scenario, args.quick);
