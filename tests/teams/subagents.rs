@@ -24,7 +24,13 @@ async fn a_request_resolves_to_the_childs_text_and_a_stream_to_its_entries() {
 
     let code = "let text = ''\nfor await (const e of subagent.stream('three')) if (e.type.endsWith(':delta')) text += e.payload.content\ntext";
     assert_eq!(node.ts(&root, code).await, "I heard three");
-    assert!(json!(node.pages(&root, "view=events").await).to_string().contains("\"source\":\"subagent\""));
+    let entries = node.entries(&root).await.into_iter().map(|entry| serde_json::from_str(&entry.to_string()).unwrap());
+    let events = Vec::from_iter(entries.flat_map(fascicle_wire::view::events::of).map(|logged| json!(logged.event)));
+    assert!(
+        events
+            .iter()
+            .any(|event| event["source"] == "subagent" && event["update"].to_string().contains("assistant.delta"))
+    );
     node.ts(&root, "for await (const e of subagent.stream('hang')) if (e.type.endsWith(':delta')) break").await;
     let log = node.at_rest(&root, "subagent:error").await;
     assert_eq!(kinds(&node.entries(child(&log)).await).last_chunk(), Some(&["pathway:abort", "thread:end"]));
