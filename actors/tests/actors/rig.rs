@@ -106,10 +106,14 @@ impl Rig {
     }
 
     pub async fn with(agent: Definition, options: Options) -> Self {
+        Self::coalescing(agent, options, None).await
+    }
+
+    pub async fn coalescing(agent: Definition, options: Options, coalesce_ms: Option<u32>) -> Self {
         let agents = Arc::new(Registry::default());
         agents.register(agent);
         let rig = Self::own(Arc::default(), agents, options).await;
-        rig.create(THREAD, CreateThread { agent: Some("helper".into()), ..CreateThread::default() }).await;
+        rig.create(THREAD, CreateThread { agent: Some("helper".into()), coalesce_ms, ..CreateThread::default() }).await;
         rig
     }
 

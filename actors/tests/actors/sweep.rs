@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fascicle_actors::engine::scripted::{Scripted, fails, says, thinks};
 use fascicle_actors::engine::{Engine, EventStream, Message, Request};
-use fascicle_actors::{Cancel, Control, Definition};
+use fascicle_actors::{Cancel, Control, Definition, Options};
 use fascicle_wire::api::CreateThread;
 use fascicle_wire::payload::{Mode, ToolStatus};
 use fascicle_wire::{Entry, Kind};
@@ -72,7 +72,8 @@ fn worker(effects: &Effects) -> Definition {
 
 /// A held thread with a prompt, steering, a follow-up and a second prompt waiting.
 async fn loaded(effects: &Effects) -> Rig {
-    let rig = Rig::new(worker(effects)).await;
+    // Deltas that merged by the clock would give each run another number of entries.
+    let rig = Rig::coalescing(worker(effects), Options::default(), Some(0)).await;
     rig.control(Control::Hold).await.unwrap();
     rig.send("work").await;
     rig.control(Control::Enqueue(message("steering", Mode::Steer))).await.unwrap();
@@ -86,8 +87,7 @@ async fn after_every_entry(interfere: impl AsyncFn(Rig) -> Rig, check: impl Fn(&
     let whole = loaded(&Effects::default()).await;
     let first = whole.log().await.len() as u64 + 1;
     whole.control(Control::Release).await.unwrap();
-    // Deltas merge by the clock, so only the other entries are sure to be there in each run.
-    let last = whole.idle().await.iter().filter(|entry| !entry.kind().is_delta()).count() as u64;
+    let last = whole.idle().await.len() as u64;
     assert!(last > 50);
     for seq in first..=last {
         let effects = Effects::default();
