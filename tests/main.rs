@@ -9,6 +9,7 @@ mod api;
 mod bad_input;
 mod capsule;
 mod cli;
+mod cluster;
 mod connections;
 mod disks;
 mod loadtest;

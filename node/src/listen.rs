@@ -1,7 +1,7 @@
 //! The node's ports: one number for HTTP and QUIC, and one for its peers.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
@@ -17,11 +17,10 @@ const BACKLOG: u32 = 16_384;
 /// A port that is free for TCP can be taken for UDP.
 const PICKS: usize = 50;
 
-/// The ports of the last start, which a port of 0 takes again.
+/// The port of the last start, which a port of 0 takes again. The log keeps its own for peers.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ports {
     pub client: u16,
-    pub peer: u16,
 }
 
 pub struct Listeners {
@@ -46,7 +45,7 @@ impl Listeners {
             }
             _ => anyhow!("cannot listen on {listen}: {error}; choose another --listen"),
         })?;
-        let mut peer = match (settings.peer_listen, listen.port()) {
+        let peer = match (settings.peer_listen, listen.port()) {
             (Some(peer), _) => peer,
             (None, 0) => listen,
             (None, port) => {
@@ -54,9 +53,6 @@ impl Listeners {
                 SocketAddr::new(listen.ip(), next)
             }
         };
-        if peer.port() == 0 && UdpSocket::bind((peer.ip(), last.peer)).is_ok() {
-            peer.set_port(last.peer);
-        }
         Ok(Self { tcp, udp, peer })
     }
 }

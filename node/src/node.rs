@@ -65,7 +65,7 @@ impl Node {
         let log = Log::open(log_options(&settings, &dir, address, peer)).await?;
         // The folder is ours only now. Whoever waits for the file must not take the last run's for it.
         std::fs::remove_file(dir.join(CLIENT_FILE)).ok();
-        write_json(&dir, PORTS_FILE, &Ports { client: address.port(), peer: log.peer_address().port() })?;
+        write_json(&dir, PORTS_FILE, &Ports { client: address.port() })?;
         write_private(&dir, CA_FILE, log.identity().ca_pem().as_bytes())?;
 
         let tls = own_tls.or_else(|| (!address.ip().is_loopback()).then(|| Tls::from_identity(&log.identity())));
@@ -164,6 +164,8 @@ fn log_options(settings: &Settings, dir: &Path, address: SocketAddr, peer_listen
         shards: settings.shards,
         peer_listen,
         advertise: settings.advertise.clone(),
+        peer_advertise: settings.peer_advertise.clone(),
+        replace_after: std::time::Duration::from_secs(settings.replace_after_s),
         client_port: address.port(),
         join: settings.join.clone(),
         tail_budget_bytes: settings.limits.tails_bytes,

@@ -94,6 +94,23 @@ impl Http {
         Answer::of(self.request("POST", path).json(&body)).await
     }
 
+    /// Repeats a request while a cluster is between leaders. A write gets an idempotency key, unless it has one.
+    pub async fn insist(&self, method: &str, path: &str, body: Option<Value>) -> Answer {
+        let needs_key = method != "GET" && !self.headers.contains_key("idempotency-key");
+        let http = if needs_key { self.with_key(&format!("insist-{}", fastrand::u64(..))) } else { self.clone() };
+        let deadline = std::time::Instant::now() + PATIENCE;
+        loop {
+            let request = body.iter().fold(http.request(method, path), RequestBuilder::json);
+            let answer = Answer::of(request).await;
+            if answer.body["error"]["code"] != "unavailable" && answer.body["error"]["code"] != "not_owner"
+                || std::time::Instant::now() > deadline
+            {
+                return answer;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+    }
+
     pub async fn delete(&self, path: &str) -> Answer {
         Answer::of(self.request("DELETE", path)).await
     }
@@ -126,7 +143,8 @@ impl Http {
     pub async fn pages(&self, thread: &str, query: &str) -> Vec<Value> {
         let (mut found, mut after) = (Vec::new(), json!(0));
         loop {
-            let mut page = self.get(&format!("/v1/threads/{thread}/entries?after={after}&{query}")).await.ok();
+            let path = format!("/v1/threads/{thread}/entries?after={after}&{query}");
+            let mut page = self.insist("GET", &path, None).await.ok();
             found.append(page["entries"].as_array_mut().unwrap());
             if page["hasMore"] == false {
                 return found;

@@ -2,17 +2,23 @@
 //!
 //! Everything here panics where a test could not go on, and stops what it started when it is dropped.
 
+mod cluster;
 mod disk;
 mod entries;
+mod history;
 mod http;
+mod network;
 mod node;
 pub mod provider;
 
 use std::time::{Duration, Instant};
 
+pub use self::cluster::{Cluster, shard_of};
 pub use self::disk::{DiskFault, cut_in_half, flip_a_bit};
 pub use self::entries::*;
+pub use self::history::History;
 pub use self::http::{Answer, Http, Sse, SseEvent};
+pub use self::network::Network;
 pub use self::node::{Launch, Node, Ran, fascicle, files_under, run, write_files};
 pub use self::provider::{Gate, Provider, Reply, calls, says};
 

@@ -1,7 +1,7 @@
 //! One running replica: its Raft, its machine, and the task that leads it when it is the leader.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use fascicle_wire::{Code, Fault};
@@ -26,14 +26,14 @@ pub struct Group {
     pub raft: Raft,
     pub(crate) machine: Arc<Machine>,
     runtime: Handle,
-    /// Whether a claim has been applied since the start, and with it everything that was acknowledged before.
-    caught_up: AtomicBool,
+    /// The term of this node's last claim. With it, everything that was acknowledged before is applied.
+    claimed_term: AtomicU64,
     stopping: AtomicBool,
 }
 
 impl Group {
     pub(crate) fn new(id: GroupId, raft: Raft, machine: Arc<Machine>) -> Self {
-        Self { id, raft, machine, runtime: Handle::current(), caught_up: false.into(), stopping: false.into() }
+        Self { id, raft, machine, runtime: Handle::current(), claimed_term: u64::MAX.into(), stopping: false.into() }
     }
 
     /// Runs until the group stops.
@@ -72,11 +72,15 @@ impl Group {
 
     /// Whether this replica holds everything acknowledged, without asking anyone.
     pub fn is_authoritative(&self) -> bool {
-        self.caught_up.load(Relaxed) && self.is_sole_voter()
+        // The term is read second: a follower can be made the only voter before it has applied what it was sent.
+        self.is_sole_voter() && {
+            let vote = self.raft.server_metrics().borrow_watched().vote;
+            (vote.leader_id.term, vote.leader_id.node_id) == (self.claimed_term.load(Relaxed), *self.raft.node_id())
+        }
     }
 
-    pub(crate) fn set_caught_up(&self) {
-        self.caught_up.store(true, Relaxed);
+    pub(crate) fn set_claimed(&self, term: u64) {
+        self.claimed_term.store(term, Relaxed);
     }
 
     /// On the leader, waits until everything acknowledged before the call is applied, and gives an index that covers it.

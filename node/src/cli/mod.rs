@@ -3,6 +3,7 @@
 mod ask;
 mod backup;
 mod cancel;
+mod cluster;
 mod completions;
 mod council;
 mod deploy;
@@ -51,6 +52,7 @@ commands! {
     Undeploy(deploy::Undeploy),
     Agents(deploy::Agents),
     Council(council::Council),
+    Cluster(cluster::Cluster),
     Token(token::Token),
     Loadtest(loadtest::Loadtest),
     Backup(backup::Backup),

@@ -6,6 +6,7 @@
 mod agents;
 mod backups;
 mod capsules;
+mod cluster;
 mod connection;
 mod controls;
 mod cors;
@@ -43,6 +44,7 @@ pub fn router(service: Service) -> Router {
         .merge(agents::routes())
         .merge(capsules::routes())
         .merge(backups::routes())
+        .merge(cluster::routes())
         .merge(controls::routes())
         .merge(councils::routes())
         .merge(engine::routes())

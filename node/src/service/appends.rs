@@ -115,7 +115,7 @@ impl Service {
 
     async fn deliver(&self, relayed: Relayed) -> Result<Outcomes, Fault> {
         let shard = self.log().shard_of(&relayed.thread);
-        let node = owner::patiently(false, || async { self.owner(shard) }).await?;
+        let node = self.log().await_owner(shard).await?;
         if node == self.log().identity().node_id() {
             return Ok(self.append_here(relayed).await);
         }

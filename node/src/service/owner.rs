@@ -32,7 +32,7 @@ pub trait Operation: Clone + Serialize + DeserializeOwned + Send + Sync + 'stati
 impl Service {
     /// Performs `operation` on the shard's owner, waiting a little for one if there is none.
     pub async fn on_owner<O: Operation>(&self, shard: u16, operation: O) -> Result<O::Output, Fault> {
-        let attempt = || async { self.on_node(self.owner(shard)?, &operation).await };
+        let attempt = || async { self.on_node(self.log().await_owner(shard).await?, &operation).await };
         patiently(operation.is_repeatable(), attempt).await
     }
 
@@ -41,10 +41,6 @@ impl Service {
             return operation.clone().perform(self).await;
         }
         decode(&self.log().call(node, O::SERVICE, encode(operation)?).await?)
-    }
-
-    pub(super) fn owner(&self, shard: u16) -> Result<u64, Fault> {
-        self.log().owner(shard).ok_or_else(|| Fault::new(Code::NotOwner, format_args!("shard {shard} has no owner")))
     }
 
     pub(super) fn offer<O: Operation>(&self) {

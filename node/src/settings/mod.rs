@@ -45,6 +45,15 @@ pub struct Settings {
     #[arg(long, env = "FASCICLE_PEER_LISTEN", value_name = "ADDR", help_heading = "Cluster")]
     pub peer_listen: Option<SocketAddr>,
 
+    /// The HOST:PORT by which other nodes reach --peer-listen, behind NAT or a port mapping
+    #[arg(long, env = "FASCICLE_PEER_ADVERTISE", value_name = "ADDR", help_heading = "Cluster")]
+    pub peer_advertise: Option<String>,
+
+    /// How long a node may be down before its replicas are made again on others
+    #[arg(long, env = "FASCICLE_REPLACE_AFTER_S", value_name = "SECONDS", help_heading = "Cluster")]
+    #[arg(default_value_t = Settings::default().replace_after_s)]
+    pub replace_after_s: u64,
+
     /// How many shards a new cluster has. It cannot change later
     #[arg(long, env = "FASCICLE_SHARDS", value_name = "N", default_value_t = Settings::default().shards)]
     #[arg(help_heading = "Cluster")]
@@ -155,6 +164,8 @@ impl Default for Settings {
             join: None,
             advertise: None,
             peer_listen: None,
+            peer_advertise: None,
+            replace_after_s: 300,
             shards: 12,
             tls_cert: None,
             tls_key: None,

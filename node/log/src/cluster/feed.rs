@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep};
 use super::Cluster;
 use super::request::Request;
 use super::route::OWNER_WITHIN;
+use crate::group::Group;
 use crate::ids;
 use crate::peer::{Exchange, Lane};
 use crate::query::{Answer, Query};
@@ -86,6 +87,18 @@ impl Cluster {
             }
         }
         *fed = now;
+    }
+
+    /// Tells a shard's subscribers of what came in a snapshot, which publishes nothing.
+    pub(super) async fn advance_tails(&self, replica: &Group) {
+        let tails = self.local.tails().all().into_iter();
+        for tail in tails.filter(|tail| ids::shard_of(tail.thread(), self.shards) == replica.id) {
+            match replica.query(Query::Thread(tail.thread().to_string())).await {
+                Ok(Answer::Thread(info)) => tail.advance(info.seq, info.closed),
+                Err(fault) if fault.code == Code::Gone => tail.fail(fault),
+                _ => {}
+            }
+        }
     }
 
     /// Unknown while the shard has no owner.

@@ -26,9 +26,9 @@ impl Cluster {
             let leading = self.groups().filter_map(|id| self.local.group(id)).filter(|group| group.raft.is_leader());
             let heartbeats = join_all(leading.map(async |group| group.raft.trigger().heartbeat().await));
             _ = timeout(HEARTBEAT, heartbeats).await;
+            self.note_silences(&mut silent);
             if beat == 0 {
-                self.spawn(|cluster| async move { cluster.swap_reports(SILENCE).await });
-                self.note_silences(&mut silent);
+                self.spawn(|cluster| async move { cluster.swap_reports().await });
                 self.review_feeds();
                 self.abandon_unconfirmed();
             }
@@ -42,7 +42,7 @@ impl Cluster {
         loop {
             // Marked before the report is made, so that no change goes untold.
             ownerships.iter_mut().for_each(|ownership| ownership.mark_unchanged());
-            self.spawn(|cluster| async move { cluster.swap_reports(SILENCE).await });
+            self.spawn(|cluster| async move { cluster.swap_reports().await });
             tokio::select! {
                 _ = select_all(ownerships.iter_mut().map(|ownership| Box::pin(ownership.changed()))) => {}
                 _ = roster.changed() => {}
@@ -76,14 +76,14 @@ impl Cluster {
 
     fn note_silences(&self, silent: &mut BTreeSet<NodeId>) {
         for node in self.others() {
-            let trouble = self.reports.troubles.lock().remove(&node);
             if self.peers.silent_for(node) < SILENCE {
                 if silent.remove(&node) {
+                    self.reports.troubles.lock().remove(&node);
                     tracing::info!("node {node} answers again");
                     self.reports.changed.send_replace(());
                 }
             } else if silent.insert(node) {
-                match trouble {
+                match self.reports.troubles.lock().remove(&node) {
                     Some(fault) => tracing::warn!("node {node} is down ({fault})"),
                     None => tracing::warn!("node {node} has not answered for {SILENCE:?}"),
                 }

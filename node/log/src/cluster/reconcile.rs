@@ -1,6 +1,6 @@
 //! Carries out the plan. The leader of the metadata group chooses each step, and the group's own leader takes it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ const QUIET_WITHIN: Duration = Duration::from_secs(60);
 /// A node must have been up this long before work is evened out onto it, so that one in a crash loop attracts none.
 const STEADY_AFTER: Duration = Duration::from_secs(2);
 const STEP_WITHIN: Duration = Duration::from_secs(5);
-const HANDOVER_WITHIN: Duration = Duration::from_secs(2);
+const HANDOVER_WITHIN: Duration = Duration::from_secs(3);
 
 impl Cluster {
     pub(super) async fn reconcile(self: Arc<Self>) {
@@ -124,7 +124,7 @@ impl Cluster {
         let is_behind = |node: &NodeId| self.is_live(*node);
         while Instant::now() < until && self.describe(id).is_some_and(|led| led.placement.behind.iter().any(is_behind))
         {
-            sleep(Duration::from_millis(5)).await;
+            sleep(Duration::from_millis(15)).await;
         }
         Ok(())
     }
@@ -160,16 +160,18 @@ impl Cluster {
 
     /// Hands every group that it can to the voter that leads least.
     pub(super) async fn hand_over_all(&self) {
+        if self.groups().all(|id| !self.local.queue(id).is_open()) {
+            return;
+        }
         // First, so that nothing is handed back.
-        let answered = self.swap_reports(REPORT_EVERY).await;
+        let answered = self.swap_reports().await;
         let mut fit: BTreeMap<_, _> = (answered.into_iter())
             .filter_map(|node| self.reports.of(node).filter(|report| !report.is_unfit).map(|it| (node, it.led.len())))
             .collect();
         let led: BTreeMap<_, _> = self.groups().filter_map(|id| Some((id, self.describe(id)?.placement))).collect();
         let moves = led.iter().filter_map(|(id, placement)| {
-            let able: BTreeSet<_> = placement.voters.difference(&placement.behind).collect();
-            let (heir, leads) =
-                fit.iter_mut().filter(|(node, _)| able.contains(node)).min_by_key(|(_, leads)| **leads)?;
+            let voters = fit.iter_mut().filter(|(node, _)| placement.voters.contains(node));
+            let (heir, leads) = voters.min_by_key(|(node, leads)| (placement.behind.contains(node), **leads))?;
             *leads += 1;
             Some((*id, *heir))
         });

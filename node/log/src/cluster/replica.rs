@@ -94,7 +94,9 @@ impl Cluster {
         }
         let snapshot = receiver.finish().await.map_err(Fault::unavailable)?;
         tracing::info!("received a snapshot of {}: {bytes} bytes", group_name(group));
-        replica.raft.install_full_snapshot(vote, Snapshot { meta, snapshot }).await.map_err(Fault::unavailable)
+        let installed = replica.raft.install_full_snapshot(vote, Snapshot { meta, snapshot }).await;
+        self.advance_tails(&replica).await;
+        installed.map_err(Fault::unavailable)
     }
 
     /// Erases this node's replica if its leader reports that the group has gone on without it.

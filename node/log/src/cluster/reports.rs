@@ -17,11 +17,11 @@ use tokio::time::timeout;
 use super::plan::Placement;
 use super::request::Request;
 use super::{Cluster, Roster, metrics};
-use crate::peer::{Lane, VERSION};
+use crate::peer::{Lane, SILENCE, VERSION};
 use crate::raft::{GroupId, LogId, NodeId};
 
 /// A replica is caught up if it has answered within this time, and has all that was committed before that.
-const CAUGHT_UP_WITHIN: Duration = Duration::from_secs(1);
+const CAUGHT_UP_WITHIN: Duration = SILENCE;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Report {
@@ -164,9 +164,11 @@ impl Cluster {
     }
 
     /// Swaps reports with every other member, and gives those that answered.
-    pub(super) async fn swap_reports(&self, within: Duration) -> BTreeSet<NodeId> {
+    pub(super) async fn swap_reports(&self) -> BTreeSet<NodeId> {
         let report = self.report();
         let swap = async |node| {
+            // Nobody should wait for a node that is known to be down. It is still called, which is how it is found again.
+            let within = if self.peers.silent_for(node) < SILENCE { SILENCE } else { SILENCE / 8 };
             let request = Request::Report(Box::new(self.addressed(report.clone(), node)));
             match timeout(within, self.peers.ask(node, Lane::Control, &request, &[])).await.ok()? {
                 Ok((theirs, _)) => self.hear(node, theirs),

@@ -4,12 +4,11 @@ use fascicle_wire::cluster::{GroupStatus, NodeStatus, Standing, Status};
 
 use super::Cluster;
 use super::plan::{REPLICAS, Survey};
-use crate::peer::SILENCE;
 use crate::raft::{GroupId, META};
 
 impl Cluster {
     pub async fn status(&self) -> Status {
-        let answered = self.swap_reports(SILENCE / 2).await;
+        let answered = self.swap_reports().await;
         let answers = |node| node == self.me || answered.contains(&node);
         let survey = self.survey(answers);
         let shards: Vec<_> = (0..self.shards).map(|id| self.group_status(id, &survey)).collect();

@@ -37,7 +37,7 @@ pub(crate) async fn lead(group: &Group, queue: &Queue) {
             tokio::time::sleep(CLAIM_RETRY).await;
             continue;
         };
-        group.set_caught_up();
+        group.set_claimed(claim.log_id.leader_id.term);
         let closed = queue.closed();
         queue.open(claim.log_id.index);
         let mut serving = pin!(serve(group, queue));

@@ -29,7 +29,7 @@ pub const META: GroupId = GroupId::MAX;
 pub const MAX_SHARDS: u16 = 256;
 pub const HEARTBEAT: Duration = Duration::from_millis(100);
 /// How long after a heartbeat a follower votes for nobody else. It stands itself an election timeout later.
-pub const LEASE: Duration = Duration::from_millis(700);
+pub const LEASE: Duration = Duration::from_millis(600);
 
 openraft::declare_raft_types!(pub TypeConfig: D = Command, R = Outcomes, NodeId = NodeId, Node = EmptyNode);
 
@@ -64,7 +64,7 @@ pub fn config(group: GroupId) -> Config {
         heartbeat_interval: HEARTBEAT.as_millis() as u64,
         // The cluster's pulse triggers the heartbeats of all groups together.
         enable_tick: false,
-        election_timeout_min: 400,
+        election_timeout_min: 300,
         election_timeout_max: LEASE.as_millis() as u64,
         enable_pre_vote: Some(true),
         quorum_loss_probe_interval: Some(1500),
