@@ -4,30 +4,23 @@ use std::{
     fs, io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
-    process::Stdio,
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use tokio::{
-    io::{Interest, unix::AsyncFd},
-    process::{Child, Command},
-    sync::Mutex,
-};
+use tokio::io::{Interest, unix::AsyncFd};
 
 use crate::{
     Config, Exit, Lease, Tier,
     channel::{self, Request, Status, Terminate},
-    supervisor,
+    origin, supervisor,
 };
-
-const ARGUMENT: &str = "--capsule-supervisor";
 
 static DISPATCHES: AtomicBool = AtomicBool::new(false);
 
 /// Call this first in `main`, before any thread starts. In a process that was started as a capsule it never returns.
 pub fn dispatch() {
-    if std::env::args_os().nth(1).is_some_and(|argument| argument == ARGUMENT) {
-        supervisor::main();
+    if std::env::args_os().nth(1).is_some_and(|argument| argument == origin::ARGUMENT) {
+        supervisor::origin();
     }
     DISPATCHES.store(true, Ordering::Relaxed);
 }
@@ -52,7 +45,7 @@ pub enum Error {
 pub struct Capsule {
     config: Config,
     lifeline: AsyncFd<OwnedFd>,
-    supervisor: Mutex<Child>,
+    is_killed: AtomicBool,
 }
 
 impl Capsule {
@@ -69,18 +62,8 @@ impl Capsule {
         let parcel = channel::parcel(&config)?;
         let fds: Vec<_> = [parcel.as_fd()].into_iter().chain(lease.map(Lease::share)).collect();
         channel::send(&lifeline, &Request::Configure, &fds)?;
-        // No `pre_exec`: it would turn `posix_spawn` into a fork of the whole node.
-        let supervisor = Command::new(program)
-            .arg0("fascicle")
-            .arg(ARGUMENT)
-            .env_clear()
-            // One huge page would be a capsule's whole memory budget.
-            .env("MIMALLOC_ALLOW_THP", "0")
-            .stdin(far_end)
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()?;
-        Ok(Self { config, lifeline: asynchronous(lifeline)?, supervisor: Mutex::new(supervisor) })
+        origin::start_supervisor(&program, far_end.as_fd())?;
+        Ok(Self { config, lifeline: asynchronous(lifeline)?, is_killed: AtomicBool::new(false) })
     }
 
     /// The configuration, with symbolic links resolved.
@@ -90,19 +73,20 @@ impl Capsule {
 
     /// Whether the supervisor still runs. It ends by itself when its lease is lost.
     pub fn is_alive(&self) -> bool {
-        self.supervisor.try_lock().is_ok_and(|mut supervisor| matches!(supervisor.try_wait(), Ok(None)))
+        !self.is_killed.load(Ordering::Relaxed) && await_end(self.lifeline.get_ref()).is_err()
     }
 
     /// Has every process killed, and does not wait for it.
     pub fn kill(&self) {
+        self.is_killed.store(true, Ordering::Relaxed);
         // It fails only if the supervisor is already gone.
-        let _ = rustix::net::shutdown(self.lifeline.get_ref(), rustix::net::Shutdown::Both);
+        let _ = rustix::net::shutdown(self.lifeline.get_ref(), rustix::net::Shutdown::Write);
     }
 
     /// Kills every process, and returns once they are gone.
     pub async fn stop(&self) {
         self.kill();
-        let _ = self.supervisor.lock().await.wait().await;
+        let _ = self.lifeline.async_io(Interest::READABLE, await_end).await;
     }
 
     /// Asks the supervisor for a process, and waits until it runs.
@@ -144,6 +128,14 @@ impl Supervised {
 
     pub fn kill(&self) {
         let _ = rustix::net::shutdown(&self.status, rustix::net::Shutdown::Write);
+    }
+}
+
+/// A supervisor never writes to its lifeline, so a read would block until it has exited.
+fn await_end(lifeline: &OwnedFd) -> io::Result<()> {
+    match rustix::io::read(lifeline, &mut [0]) {
+        Err(rustix::io::Errno::AGAIN) => Err(io::ErrorKind::WouldBlock.into()),
+        _ => Ok(()),
     }
 }
 

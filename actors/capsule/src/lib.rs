@@ -1,7 +1,7 @@
 //! A capsule: the sandbox in which one thread's shell commands and TypeScript run, and the policy that judges them.
 //!
 //! It knows nothing of threads, providers or entries. A capsule is this same program started again, so `main` calls
-//! [`dispatch`] before anything else.
+//! [`dispatch`] before anything else. That happens once, and each capsule's supervisor is a fork of that process.
 //!
 //! ```text
 //! node ── lifeline ── supervisor ─┬─ launcher (inside the sandbox) ── sh ── ...
@@ -13,6 +13,7 @@ mod capsule;
 mod channel;
 mod config;
 mod lease;
+mod origin;
 mod output;
 pub mod policy;
 mod process;

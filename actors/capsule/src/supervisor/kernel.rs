@@ -60,6 +60,12 @@ fn child_signal(how: i32) -> io::Result<libc::sigset_t> {
     }
 }
 
+/// Children that exit leave no zombie.
+pub fn forget_children() {
+    // SAFETY: no handler is installed.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
 /// A descriptor that is readable when a child has exited.
 pub fn child_exits() -> io::Result<OwnedFd> {
     let set = child_signal(libc::SIG_BLOCK)?;

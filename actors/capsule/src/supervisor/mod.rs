@@ -23,7 +23,7 @@ use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     process::{
         Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions, chdir, getpid, pidfd_open, pidfd_send_signal,
-        set_child_subreaper, setrlimit, setsid, wait,
+        set_child_subreaper, set_parent_process_death_signal, setrlimit, setsid, wait,
     },
 };
 
@@ -40,7 +40,21 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(320);
 
 const TERMINATION_GRACE: Duration = Duration::from_secs(2);
 
-pub fn main() -> ! {
+/// Forks a supervisor for each lifeline that the node sends.
+pub fn origin() -> ! {
+    // Out of the node's session, Ctrl-C in its terminal cannot end a supervisor before its commands.
+    let ready = kernel::close_inherited().and_then(|()| Ok(setsid().and_then(|_| chdir("/"))?));
+    kernel::forget_children();
+    while let (Ok(()), Ok(((), lifelines))) = (&ready, channel::receive(io::stdin())) {
+        for lifeline in lifelines {
+            // If it fails, the node sees the lifeline close.
+            let _ = kernel::fork(0, lifeline.as_fd(), |_stdin| supervise());
+        }
+    }
+    std::process::exit(i32::from(ready.is_err()))
+}
+
+fn supervise() -> ! {
     let result = Supervisor::new().and_then(Supervisor::serve);
     // Orphans come to this process, so it is done when it has no child left.
     loop {
@@ -109,10 +123,8 @@ struct Supervisor {
 
 impl Supervisor {
     fn new() -> io::Result<Self> {
-        kernel::close_inherited()?;
-        // Out of the node's session, Ctrl-C in its terminal cannot end this process before the commands.
-        setsid()?;
-        chdir("/")?;
+        // It must outlive the node and the origin, to kill what is below it.
+        set_parent_process_death_signal(None)?;
         set_child_subreaper(Some(getpid()))?;
         setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
         let mut fds = channel::receive::<Request>(io::stdin())?.1.into_iter();
