@@ -54,8 +54,6 @@ struct State {
     has_read: Option<String>,
     /// The invocation that a doorbell started.
     was_rung: Option<String>,
-    /// The next model call reads every ping, since its turn would otherwise have ended.
-    reads_all: bool,
 }
 
 /// What outlives a crash, beside the inbox.
@@ -176,12 +174,14 @@ impl Member {
         })
     }
 
-    /// Moves the pings that this model call may show into the conversation.
-    fn show(&self, invocation: &Invocation) -> Result<Option<Custom>, Fault> {
+    /// Moves the pings that this model call may show into the conversation. `is_rung` if a doorbell led to the call.
+    fn show(&self, invocation: &Invocation, is_rung: bool) -> Result<Option<Custom>, Fault> {
         self.change(|state, desk| {
             let id = Some(invocation.id().to_owned());
             let is_first = desk.open(invocation.id())?.turn.number == 1 && state.has_read != id;
-            let shown = state.inbox.take(is_first || std::mem::take(&mut state.reads_all));
+            // With no required ping to show, the doorbell was for the answers that the member had waited for.
+            let is_for_answers = is_rung && !state.inbox.pings.values().any(|ping| ping.reply_required);
+            let shown = state.inbox.take(is_first || is_for_answers);
             // A user's message starts a new chain, whatever was left over from the last.
             let is_chained = !is_first || state.was_rung == id;
             state.has_read = id;
@@ -248,7 +248,6 @@ impl Member {
             self.tell_group(desk, Letter::GaveUp { entry_id, state: ReplyState::Interrupted, reason: reason.into() });
         }
         state.duties = Duties { received: state.duties.received, ..Duties::default() };
-        state.reads_all = false;
     }
 }
 
@@ -348,7 +347,8 @@ impl Extension for Member {
 impl Hooks for Member {
     async fn transform_context(&self, invocation: &Invocation, messages: &mut Vec<ContextMessage>) -> Result<(), Halt> {
         if !invocation.is_nested() {
-            messages.extend(self.show(invocation)?.map(|shown| ContextMessage::Custom(Arc::new(shown))));
+            let is_rung = matches!(messages.last(), Some(ContextMessage::Custom(last)) if last.name == DOORBELL);
+            messages.extend(self.show(invocation, is_rung)?.map(|shown| ContextMessage::Custom(Arc::new(shown))));
         }
         self.convert_to_llm(invocation, messages).await
     }
@@ -382,7 +382,6 @@ impl Hooks for Member {
             }
             let next = self.change(|state, desk| {
                 let has_news = !state.duties.owed.is_empty() && state.inbox.pings.values().any(inbox::is_answer);
-                state.reads_all = has_news;
                 Ok(match (has_news, awaits_peer) {
                     (true, _) => Some(Some(inbox::doorbell())),
                     (_, true) => None,

@@ -87,6 +87,8 @@ impl Outbox {
             self.thread.spawn_task(async move {
                 if let Err(fault) = outbox.drain(&to).await {
                     tracing::debug!(to, %fault, "the thread stopped with letters to send");
+                    // Its lane would keep a closed thread awake.
+                    outbox.lanes.lock().by_addressee.remove(&to);
                 }
             });
             Lane { letters: VecDeque::new(), _busy: self.thread.keep_busy() }

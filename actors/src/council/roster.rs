@@ -100,3 +100,16 @@ impl Reader<'_> {
             .collect())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn held_shows_before_running_and_running_before_queued() {
+        let state = |held, running, queued| Presence { running, queued, held }.state();
+        assert_eq!(state(true, true, true), MemberState::Held);
+        assert_eq!(state(false, true, true), MemberState::Running);
+        assert_eq!(state(false, false, true), MemberState::Queued);
+    }
+}

@@ -119,10 +119,14 @@ export interface Payloads {
   "workspace:moved": WorkspaceMoved;
   /** A publication, in a Council group's log. */
   "council:entry": CouncilEntry;
-  /** A ping, in a member's log. */
+  /** A ping, in a member's log. In a group's, a notice that a reply will not come. */
   "council:ping": CouncilPing;
   /** Your own data. */
   custom: Custom;
+  /** `council.publish_spawn` has made a child that outlives its command. */
+  "subagent:spawn": SubagentSpawn;
+  /** What an invocation of such a child spent, in the log of its tree's root. */
+  "subagent:cost": SubagentCost;
 }
 
 export type AgentError =
@@ -205,6 +209,8 @@ export interface Attachment {
 }
 
 export type AttachmentKind = "file" | "image" | "url";
+
+export type AuthorKind = "member" | "person" | "runtime";
 
 /** One model call. */
 export interface Billing {
@@ -291,6 +297,8 @@ export interface ClientMessage {
   id?: string;
 }
 
+export type ComplaintStatus = "open" | "closed";
+
 export interface ContextCompacted {
   summary: string;
   /** The summary replaces the conversation up to this `seq`. */
@@ -312,15 +320,56 @@ export interface Cost {
 }
 
 export interface CouncilEntry {
+  /** Its `seq` in the group's log. */
   entry_id: number;
+  /** The `entry_id` of the first entry of its Council thread. */
+  thread_id: number;
+  group_id: string;
   author: string;
-  kind: string;
+  author_kind: AuthorKind;
+  kind: CouncilKind;
+  /** The title of its Council thread. */
+  title: string;
   content: string;
+  ping: string[];
+  reply_required: boolean;
+  /** Milliseconds since the Unix epoch. */
+  created_at: number;
+  reply_to?: number;
+  /** Where this publication was made. */
+  source_ref?: Json;
+  /** The complaint that it annotates, and the status that it gives that complaint. */
+  annotates?: number;
+  status?: ComplaintStatus;
+  /** The state of each required reply. Council's own routes fill it in; the log does not hold it. */
+  replies?: CouncilReply[];
 }
+
+export type CouncilKind = "coordination" | "informational" | "complain";
 
 export interface CouncilPing {
   entry_id: number;
+  thread_id: number;
+  author: string;
+  author_kind: AuthorKind;
+  kind: CouncilKind;
   preview: string;
+  truncated: boolean;
+  reply_required: boolean;
+  /** How many wakes led to it. */
+  hops: number;
+  /** The request of this member's that it answers. */
+  reply_to?: number;
+  /** Makes it a notice: `author` will not answer the request `entry_id`, and `preview` says why. */
+  state?: ReplyState;
+}
+
+export interface CouncilReply {
+  session_id: string;
+  state: ReplyState;
+  /** The entry that holds the reply, or the notice that none will come. */
+  entry_id?: number;
+  reason?: string;
 }
 
 export interface Custom {
@@ -500,6 +549,9 @@ export interface ProcSpawned {
 /** How much of a queue the loop takes at once. */
 export type QueueMode = "oneAtATime" | "all";
 
+/** How far one recipient has come with a required reply. The last three are final. */
+export type ReplyState = "pending" | "delivered" | "replied" | "unavailable" | "interrupted";
+
 /** A call that the model asked for. Its `tool:call` follows when it is taken up. */
 export interface RequestedCall {
   callId: string;
@@ -514,6 +566,13 @@ export interface SubagentComplete {
   commandId: string;
   durationMs: number;
   text?: string;
+  /** What the child and its own children spent. It counts towards this thread's totals. */
+  billing?: BillingTotal;
+}
+
+export interface SubagentCost {
+  id: string;
+  billing: BillingTotal;
 }
 
 export interface SubagentEntry {
@@ -527,11 +586,20 @@ export interface SubagentError {
   id: string;
   commandId: string;
   error: string;
+  billing?: BillingTotal;
 }
 
 export type SubagentMode = "request" | "stream";
 
+export interface SubagentSpawn {
+  id: string;
+  commandId: string;
+  agent: string;
+  iterationBudget: number;
+}
+
 export interface SubagentStart {
+  /** The child's thread. */
   id: string;
   commandId: string;
   prompt: string;

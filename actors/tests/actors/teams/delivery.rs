@@ -179,3 +179,28 @@ async fn a_member_whose_middleware_refuses_is_woken_once_and_the_asker_is_told()
     rig.rest("bo").await;
     assert_eq!(tries.load(Ordering::Relaxed), 1);
 }
+
+#[tokio::test]
+async fn pings_for_a_member_that_never_reads_are_refused_at_a_bound_and_none_is_dropped() {
+    let rig = Rig::empty().await;
+    let (_bo, cy) = (rig.member("bo").await, rig.member("cy").await);
+    rig.tell("bo", Control::Hold).await;
+    let mut accepted = 0;
+    // The outbox can be full for a moment before the inbox is.
+    while accepted < 2048 - 64 {
+        accepted += usize::from(rig.publish(ping("hello", &["bo"])).await.is_ok());
+    }
+    rig.pinged("bo", 1024).await;
+    let refusal = loop {
+        match rig.publish(ping("hello", &["bo"])).await {
+            Ok(_) => accepted += 1,
+            refusal => break refusal,
+        }
+    };
+    assert_refused(refusal, Code::Busy, "too many pings wait for bo");
+    assert!(accepted <= 2048);
+    rig.publish(ping("others are not delayed", &["cy"])).await.unwrap();
+    cy.hears("others are not delayed").await;
+    rig.tell("bo", Control::Release).await;
+    rig.pinged("bo", accepted).await;
+}
