@@ -11,6 +11,7 @@ mod thread;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Release};
 
 use bytes::Bytes;
 use openraft::LogIdOptionExt;
@@ -30,6 +31,8 @@ pub(crate) struct Machine {
     group: GroupId,
     pub storage: Arc<Storage>,
     state: Mutex<State>,
+    /// How often the whole state was replaced.
+    resets: AtomicU64,
     /// Held while the rows on disk change. True once the replica is removed.
     saving: Mutex<bool>,
     /// How many entries are applied.
@@ -83,8 +86,8 @@ impl Machine {
         // The others are a snapshot that never came whole, or what one replaced.
         spaces.iter().try_for_each(|(_, space)| space.delete())?;
 
-        let (state, saving, progress, pin) = Default::default();
-        let machine = Self { group, storage, state, saving, progress, pin };
+        let (state, resets, saving, progress, pin) = Default::default();
+        let machine = Self { group, storage, state, resets, saving, progress, pin };
         machine.reset(position, space)?;
         Ok(Arc::new(machine))
     }
@@ -115,7 +118,10 @@ impl Machine {
     fn reset(&self, position: Position, space: Option<Space>) -> io::Result<Option<Space>> {
         let raft = position.raft.clone();
         let fresh = State { position, rows: Rows::on(space), ..State::default() };
-        let old = std::mem::replace(&mut *self.state.lock(), fresh);
+        let mut state = self.state.lock();
+        self.resets.fetch_add(1, Release);
+        let old = std::mem::replace(&mut *state, fresh);
+        drop(state);
         self.storage.remove_unsaved(old.charged_bytes);
         self.load_meta(&raft)?;
         self.progress.send_replace(raft.last_log_id.next_index());

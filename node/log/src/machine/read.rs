@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::{ControlFlow, Range};
+use std::sync::atomic::Ordering::Acquire;
 
 use bytes::Bytes;
 use fascicle_wire::api::ThreadInfo;
@@ -20,17 +21,12 @@ use crate::store::{Wanted, scan};
 impl Machine {
     /// It may read the disk.
     pub fn query(&self, query: &Query) -> Result<Answer, Fault> {
-        let answer = match query {
-            Query::Thread(id) => self.with_thread(id, |thread| Answer::Thread(thread.info(id))),
-            Query::Threads { after, limit } => self.threads(after.as_deref(), *limit as usize).map(Answer::Threads),
-            Query::Read(read) => self.read(read).map(Answer::Slice),
-            Query::Recall { thread, request } => self.recall(thread, request).map(Answer::Recalled),
-            Query::Note { table, thread, key } => self
-                .get(&keys::note(*table as u8, thread.as_bytes(), key.as_bytes()))
-                .map(Answer::Note)
-                .map_err(Stop::from),
-            Query::Notes { table, thread, after, limit } => {
-                self.notes(*table, thread.as_deref(), after.as_ref(), *limit as usize).map(Answer::Notes)
+        let answer = loop {
+            // A snapshot brings another replica's chunks, which are cut in other places.
+            let resets = self.resets.load(Acquire);
+            let answer = self.answer(query);
+            if self.resets.load(Acquire) == resets {
+                break answer;
             }
         };
         answer.map_err(|stop| match stop {
@@ -42,6 +38,22 @@ impl Machine {
                 if is_damage(&error) { Fault::new(code, OpenError::from(error)) } else { Fault::new(code, error) }
             }
         })
+    }
+
+    fn answer(&self, query: &Query) -> Result<Answer, Stop> {
+        match query {
+            Query::Thread(id) => self.with_thread(id, |thread| Answer::Thread(thread.info(id))),
+            Query::Threads { after, limit } => self.threads(after.as_deref(), *limit as usize).map(Answer::Threads),
+            Query::Read(read) => self.read(read).map(Answer::Slice),
+            Query::Recall { thread, request } => self.recall(thread, request).map(Answer::Recalled),
+            Query::Note { table, thread, key } => self
+                .get(&keys::note(*table as u8, thread.as_bytes(), key.as_bytes()))
+                .map(Answer::Note)
+                .map_err(Stop::from),
+            Query::Notes { table, thread, after, limit } => {
+                self.notes(*table, thread.as_deref(), after.as_ref(), *limit as usize).map(Answer::Notes)
+            }
+        }
     }
 
     /// The answer, if it takes no waiting.
@@ -65,12 +77,15 @@ impl Machine {
     }
 
     fn with_thread<T>(&self, id: &str, look: impl FnOnce(&Thread) -> T) -> Result<T, Stop> {
-        if let Some(thread) = self.state.lock().threads.get(id.as_bytes()) {
+        let state = self.state.lock();
+        if let Some(thread) = state.threads.get(id.as_bytes()) {
             return Ok(look(thread));
         }
-        // A thread that is created just now has its row before its first chunk is sealed, so look in memory again.
-        let stored = Thread::load(id.as_bytes(), |key| self.get(key))?;
-        Ok(look(self.state.lock().threads.get(id.as_bytes()).unwrap_or(&stored)))
+        // Under the same lock: the row of a thread created after this would be ahead of its sealed chunks.
+        let key = keys::thread(id.as_bytes());
+        let row = state.rows.lookup(&key);
+        drop(state);
+        Ok(look(&Thread::load(id.as_bytes(), row.finish(&key)?, |key| self.get(key))?))
     }
 
     fn threads(&self, after: Option<&str>, limit: usize) -> Result<Vec<ThreadInfo>, Stop> {

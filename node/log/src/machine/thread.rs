@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::{Arc, Weak};
 
+use bytes::Bytes;
 use fascicle_wire::api::ThreadInfo;
 use fascicle_wire::journal::ThreadSpec;
 use fascicle_wire::{Code, Fault};
@@ -52,9 +53,13 @@ impl Thread {
         Self { has_actor, fixed: Box::new(Fixed { spec, created_ms }), ..Self::default() }
     }
 
-    /// Reads the thread's row through `get`.
-    pub(super) fn load(id: &[u8], get: impl Fn(&[u8]) -> io::Result<Option<bytes::Bytes>>) -> Result<Self, Stop> {
-        let Some(row) = get(&keys::thread(id))? else {
+    /// Reads the thread's `row`. Without one, it asks `get` why.
+    pub(super) fn load(
+        id: &[u8],
+        row: Option<Bytes>,
+        get: impl Fn(&[u8]) -> io::Result<Option<Bytes>>,
+    ) -> Result<Self, Stop> {
+        let Some(row) = row else {
             return Err(if get(&keys::deleted(id))?.is_some() { gone(id) } else { not_found(id) }.into());
         };
         Ok(parse("thread", &row, |row| {
@@ -117,7 +122,7 @@ impl Threads {
     ) -> Result<T, Stop> {
         let thread = match self.0.get_mut(id) {
             Some(thread) => thread,
-            None => self.insert(id, Thread::load(id, |key| rows.get(key))?, rows),
+            None => self.insert(id, Thread::load(id, rows.get(&keys::thread(id))?, |key| rows.get(key))?, rows),
         };
         change(thread, rows)
     }

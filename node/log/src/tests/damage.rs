@@ -47,17 +47,7 @@ impl Disk {
 
     fn copy(&self) -> Self {
         let copy = Self::new();
-        for file in self.files("").iter().filter(|file| file.is_file()) {
-            let to = copy.options.dir.join(file.strip_prefix(&self.options.dir).unwrap());
-            fs::create_dir_all(to.parent().unwrap()).unwrap();
-            // Its 64 MiB of nothing would be written out.
-            if file.extension().is_some_and(|end| end == "jnl") {
-                fs::write(to, "")
-            } else {
-                fs::copy(file, to).map(drop)
-            }
-            .unwrap();
-        }
+        copy_files(&self.options.dir, &copy.options.dir);
         copy
     }
 }

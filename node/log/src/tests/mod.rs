@@ -1,6 +1,7 @@
 //! One node's log, on a real disk.
 
 mod damage;
+mod fixture;
 mod fuzz;
 mod reading;
 mod receipts;
@@ -77,13 +78,24 @@ impl Disk {
 
     /// Every file under `path`, in order.
     fn files(&self, path: &str) -> Vec<PathBuf> {
-        fn walk(path: &Path) -> Vec<PathBuf> {
-            let list = |dir: std::fs::ReadDir| dir.flatten().flat_map(|file| walk(&file.path())).collect();
-            std::fs::read_dir(path).map_or_else(|_| vec![path.to_owned()], list)
-        }
         let mut files = walk(&self.options.dir.join(path));
         files.sort();
         files
+    }
+}
+
+fn walk(path: &Path) -> Vec<PathBuf> {
+    let list = |dir: std::fs::ReadDir| dir.flatten().flat_map(|file| walk(&file.path())).collect();
+    std::fs::read_dir(path).map_or_else(|_| vec![path.to_owned()], list)
+}
+
+fn copy_files(from: &Path, to: &Path) {
+    for file in walk(from) {
+        let copy = to.join(file.strip_prefix(from).unwrap());
+        std::fs::create_dir_all(copy.parent().unwrap()).unwrap();
+        // fjall's journal is 64 MiB of nothing.
+        let is_journal = file.extension().is_some_and(|extension| extension == "jnl");
+        std::fs::write(copy, if is_journal { Vec::new() } else { std::fs::read(file).unwrap() }).unwrap();
     }
 }
 
