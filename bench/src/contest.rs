@@ -46,13 +46,19 @@ impl Contest {
         };
         let searches = matches!(scenario, Scenario::Fleet | Scenario::Audience);
         let limit = searches.then_some(Limit { most: 64_000, refinements: if quick { 2 } else { 3 } });
-        let rounds = match (quick, searches || scenario == Scenario::Idle) {
+        let slow = searches || matches!(scenario, Scenario::Idle | Scenario::Replay | Scenario::Replicated);
+        let rounds = match (quick, slow) {
             (true, true) => 1,
             (true, false) => 2,
             (false, true) => 3,
             (false, false) => 5,
         };
         Self { plan, rounds, limit, rivals: rivals.to_vec(), others: others.to_vec() }
+    }
+
+    /// Leaves out the two searches that say least: an audience of plain pub/sub, which is neither synced nor encrypted.
+    pub fn shorten(&mut self) {
+        self.others.retain(|entrant| !matches!(entrant, Entrant::Valkey | Entrant::Nats));
     }
 
     /// Keeps only the chosen peers.

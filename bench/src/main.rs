@@ -44,7 +44,7 @@ struct Args {
     /// Compare with these only
     #[arg(long, value_delimiter = ',', value_name = "PEER,...")]
     peers: Option<Vec<Entrant>>,
-    /// Runs of each system in each scenario [default: 5, or 3 searches; with --quick 2, or 1 search]
+    /// Runs of each system in each scenario [default: 3 to 5; with --quick, 1 or 2]
     #[arg(long, value_parser = value_parser!(u32).range(1..=100))]
     rounds: Option<u32>,
     /// Where to write the report and its plots [default: target/bench]
@@ -79,8 +79,10 @@ fn run(args: Args) -> Result<()> {
         let mut contest = Contest::new(scenario, args.quick);
         contest.plan = contest.plan.resized(&args.sizes)?;
         contest.rounds = args.rounds.unwrap_or(contest.rounds);
-        if let Some(chosen) = &args.peers {
-            contest.choose(chosen)?;
+        match &args.peers {
+            Some(chosen) => contest.choose(chosen)?,
+            None if args.quick => contest.shorten(),
+            None => {}
         }
         Ok(contest)
     };

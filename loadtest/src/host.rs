@@ -45,7 +45,8 @@ impl Host {
                 .find(|folder| is_on_a_disk(folder))
                 .context("no temporary folder is on a disk, and a sync to memory measures nothing; pass --scratch")?,
         };
-        Ok(Self { scratch, cores: pin.then(two_cores).transpose()? })
+        // Some servers change their working folder.
+        Ok(Self { scratch: std::path::absolute(scratch)?, cores: pin.then(two_cores).transpose()? })
     }
 
     /// Runs the generator, on a thread of its own that is its whole runtime.

@@ -137,6 +137,10 @@ impl System for Nats {
             let config =
                 json!({"name": name, "subjects": subjects, "storage": "file", "num_replicas": self.nodes.len()});
             self.request(&format!("STREAM.CREATE.{name}"), config).await?;
+            // A node drops appends until it has heard of the stream, which it has once the leader's answer passes it.
+            for _ in &self.nodes {
+                self.request(&format!("STREAM.INFO.{name}"), json!({})).await?;
+            }
         }
         Ok(())
     }
