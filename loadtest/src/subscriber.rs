@@ -47,7 +47,7 @@ impl Subscriber {
     /// Checks one or more records, back to back.
     #[inline]
     pub fn check_records(&mut self, records: &[u8]) -> Result<(), WrongEntry> {
-        for record in records.chunks(self.mould.record_bytes()) {
+        for record in records.chunks(token::RECORD_BYTES) {
             self.step(self.mould.is_record(record, self.thread, self.next), record)?;
         }
         Ok(())

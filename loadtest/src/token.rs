@@ -2,7 +2,6 @@
 //!
 //! Writers stamp tokens from one mould and subscribers compare against it, so neither encodes or parses an entry.
 
-use std::ops::Range;
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
@@ -10,6 +9,9 @@ use fascicle_wire::{Batch, NewEntry, Payload};
 use memchr::memmem;
 
 pub const TEXT_BYTES: usize = 20;
+/// Known when compiling, and a whole number of words, so that checking a record takes a few instructions.
+pub const RECORD_BYTES: usize = 40;
+const _: () = assert!(RECORD_BYTES.is_multiple_of(8));
 const THREAD_AT: usize = 3;
 const INDEX_AT: usize = 12;
 
@@ -44,10 +46,10 @@ pub fn entry(thread: u32, index: u32) -> NewEntry {
 
 /// The bytes of a token in both of Fascicle's forms, and the places in them that vary.
 pub struct Mould {
-    record: Vec<u8>,
+    record: [u8; RECORD_BYTES],
+    /// Clear over the text, and over the time, which the node sets and a subscriber cannot predict.
+    record_mask: [u8; RECORD_BYTES],
     record_text_at: usize,
-    /// The node sets the time, so it is the one part that a subscriber cannot predict.
-    record_time: Range<usize>,
     /// The JSON up to its time, and from its type on.
     json_head: Vec<u8>,
     json_tail: Vec<u8>,
@@ -56,30 +58,30 @@ pub struct Mould {
 
 impl Mould {
     pub fn get() -> &'static Self {
-        static MOULD: LazyLock<Mould> = LazyLock::new(|| Mould::new().expect("a token has a text, a time and a type"));
+        static MOULD: LazyLock<Mould> = LazyLock::new(|| Mould::new().expect("a token is RECORD_BYTES long"));
         &MOULD
     }
 
     fn new() -> Option<Self> {
         let encode = |ms| Batch::encode([&entry(0, 0)], ms).ok();
         let (earliest, latest) = (encode(0)?, encode(u64::MAX)?);
-        let differs = || earliest.bytes().iter().zip(latest.bytes()).map(|(a, b)| a != b);
+        let record_text_at = memmem::find(earliest.bytes(), &text(0, 0))?;
+        let is_fixed = |at| {
+            earliest.bytes().get(at) == latest.bytes().get(at)
+                && !(record_text_at..record_text_at + TEXT_BYTES).contains(&at)
+        };
         let batch = encode(SystemTime::UNIX_EPOCH.elapsed().ok()?.as_millis() as u64)?;
         let mut json = Vec::new();
         batch.iter().next()?.write_json(&mut json, "", 0).ok()?;
         let json_tail = json[memmem::find(&json, br#","type":"#)?..].to_vec();
         Some(Self {
-            record: batch.bytes().to_vec(),
-            record_text_at: memmem::find(batch.bytes(), &text(0, 0))?,
-            record_time: differs().position(|differs| differs)?..differs().rposition(|differs| differs)? + 1,
+            record: batch.bytes()[..].try_into().ok()?,
+            record_mask: std::array::from_fn(|at| if is_fixed(at) { 0xff } else { 0 }),
+            record_text_at,
             json_head: json[..memmem::find(&json, br#""ms":"#)?].to_vec(),
             json_text_at: memmem::find(&json_tail, &text(0, 0))?,
             json_tail,
         })
-    }
-
-    pub fn record_bytes(&self) -> usize {
-        self.record.len()
     }
 
     /// Appends a token as the record that Fascicle stores and sends.
@@ -102,12 +104,13 @@ impl Mould {
 
     #[inline]
     pub(crate) fn is_record(&self, found: &[u8], thread: u32, index: u32) -> bool {
-        let (time, at) = (&self.record_time, self.record_text_at);
-        found.len() == self.record.len()
-            && found[at..at + TEXT_BYTES] == text(thread, index)
-            && same(&found[..time.start], &self.record[..time.start])
-            && same(&found[time.end..at], &self.record[time.end..at])
-            && same(&found[at + TEXT_BYTES..], &self.record[at + TEXT_BYTES..])
+        let Ok(found) = <&[u8; RECORD_BYTES]>::try_from(found) else { return false };
+        let [found_words, words, masks] =
+            [found, &self.record, &self.record_mask].map(|bytes| bytes.as_chunks::<8>().0);
+        let word = u64::from_ne_bytes;
+        let differences = (0..RECORD_BYTES / 8).map(|at| (word(found_words[at]) ^ word(words[at])) & word(masks[at]));
+        differences.fold(0, |all, one| all | one) == 0
+            && found[self.record_text_at..][..TEXT_BYTES] == text(thread, index)
     }
 
     #[inline]
@@ -117,14 +120,8 @@ impl Mould {
         tail[at..at + TEXT_BYTES] == text(thread, index)
             && found.starts_with(&self.json_head)
             && tail[..at] == self.json_tail[..at]
-            && same(&tail[at + TEXT_BYTES..], &self.json_tail[at + TEXT_BYTES..])
+            && tail[at + TEXT_BYTES..] == self.json_tail[at + TEXT_BYTES..]
     }
-}
-
-/// For a few bytes, a loop is quicker than a call to `memcmp`.
-#[inline]
-fn same(a: &[u8], b: &[u8]) -> bool {
-    a.iter().zip(b).fold(0, |differences, (a, b)| differences | (a ^ b)) == 0
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use fascicle_loadtest::host::{Host, Server};
-use fascicle_loadtest::token::Mould;
+use fascicle_loadtest::token::{Mould, RECORD_BYTES};
 use fascicle_loadtest::{Plan, Profile, Reading, Scenario, Subscriber, System, Usage, Writer};
 use futures_util::future::try_join_all;
 
@@ -103,7 +103,7 @@ impl System for DurableStreams {
 /// Reads what is stored with plain requests, which the server answers with `sendfile`.
 async fn catch_up(mut pipe: Pipe, mut subscriber: Subscriber) -> Result<()> {
     loop {
-        let offset = subscriber.checked() as usize * Mould::get().record_bytes();
+        let offset = subscriber.checked() as usize * RECORD_BYTES;
         let path = format!("/{}?offset={:016}_{offset:016}", subscriber.thread(), 0);
         let mut left = http::request(&mut pipe, "GET", &path, "").await?;
         if left == 0 {
@@ -121,7 +121,7 @@ async fn catch_up(mut pipe: Pipe, mut subscriber: Subscriber) -> Result<()> {
 
 /// Returns how many bytes that took.
 fn check_whole_records(subscriber: &mut Subscriber, bytes: &[u8]) -> Result<usize> {
-    let whole = bytes.len() - bytes.len() % Mould::get().record_bytes();
+    let whole = bytes.len() - bytes.len() % RECORD_BYTES;
     subscriber.check_records(&bytes[..whole])?;
     Ok(whole)
 }
@@ -143,7 +143,7 @@ impl Lane {
         let mut acknowledged = 0;
         while !self.is_idle() {
             if let Some((thread, tokens)) = self.queued.pop_front_if(|_| self.in_flight == 0) {
-                let (out, length) = (&mut self.pipe.output, tokens.len() * Mould::get().record_bytes());
+                let (out, length) = (&mut self.pipe.output, tokens.len() * RECORD_BYTES);
                 write!(out, "POST /{thread} HTTP/1.1\r\nhost: localhost\r\n{BYTES}content-length: {length}\r\n\r\n")?;
                 self.in_flight = tokens.len() as u32;
                 tokens.for_each(|index| Mould::get().write_record(out, thread, index));

@@ -18,7 +18,7 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::Nodes;
-use crate::token::Mould;
+use crate::token::{Mould, RECORD_BYTES};
 use crate::{Plan, Profile, Reading, Subscriber, System, Usage, Writer, WrongEntry};
 
 /// Each connector is one UDP socket, whose kernel buffer holds a burst for this many connections.
@@ -162,7 +162,7 @@ struct Appender {
 impl Writer for Appender {
     fn append(&mut self, thread: u32, tokens: Range<u32>) {
         let mould = Mould::get();
-        let mut records = Vec::with_capacity(mould.record_bytes() * tokens.len());
+        let mut records = Vec::with_capacity(RECORD_BYTES * tokens.len());
         tokens.clone().for_each(|index| mould.write_record(&mut records, thread, index));
         let batch = Batch::from_parts(Bytes::from(records), tokens.len() as u32);
         self.pending.push_back((self.client.append_batch(&self.threads[thread as usize], batch), tokens));
