@@ -10,6 +10,7 @@ use fascicle_client::Client;
 use fascicle_log::{Log, Options};
 use fascicle_wire::Fault;
 use fascicle_wire::api::Access;
+use futures_util::future::BoxFuture;
 use serde::Serialize;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
@@ -49,10 +50,16 @@ impl Node {
     /// [`start`](Self::start), with agents that are defined in Rust. They are in place before stored work resumes.
     ///
     /// Any node may come to own a thread, so give every node of a cluster the same ones.
-    pub async fn start_with(
-        mut settings: Settings,
-        agents: impl IntoIterator<Item = Definition>,
-    ) -> anyhow::Result<Self> {
+    pub async fn start_with(settings: Settings, agents: impl IntoIterator<Item = Definition>) -> anyhow::Result<Self> {
+        Self::start_boxed(settings, agents.into_iter().collect()).await
+    }
+
+    /// Its type is erased here because the future nests past the compiler's limit in the caller's crate.
+    fn start_boxed(settings: Settings, agents: Vec<Definition>) -> BoxFuture<'static, anyhow::Result<Self>> {
+        Box::pin(Self::start_parts(settings, agents))
+    }
+
+    async fn start_parts(mut settings: Settings, agents: Vec<Definition>) -> anyhow::Result<Self> {
         // Whatever can be wrong with the settings shows before the folder is touched.
         settings.check()?;
         let origins = Origins::parse(&settings.cors_origin)?;
