@@ -35,6 +35,10 @@ pub(crate) struct Connection<S> {
     heard_at: Instant,
     /// When we sent something that has had no answer since.
     asked_at: Option<Instant>,
+    /// Its last turn wrote too little to fill a packet.
+    trickling: bool,
+    /// Its turn waits for an answer.
+    deferred: bool,
 }
 
 impl<S: Session> Connection<S> {
@@ -50,11 +54,22 @@ impl<S: Session> Connection<S> {
             trusted: false,
             heard_at: now,
             asked_at: Some(now),
+            trickling: false,
+            deferred: false,
         }
     }
 
     pub fn heard(&mut self, now: Instant) {
         (self.heard_at, self.asked_at) = (now, None);
+        if std::mem::take(&mut self.deferred) {
+            self.waker.wake_by_ref();
+        }
+    }
+
+    /// Puts off a turn until the other side has answered the last small one, and says whether it did.
+    pub fn defer(&mut self) -> bool {
+        self.deferred = self.trickling && self.asked_at.is_some();
+        self.deferred
     }
 
     /// Takes QUIC's news, and gives the session a turn if it asked for one or has input.
@@ -107,6 +122,7 @@ impl<S: Session> Connection<S> {
                 Bytes::copy_from_slice(output)
             };
             self.asked_at.get_or_insert(now);
+            self.trickling = self.unsent.len() < self.quic.current_mtu().into();
             self.flush()?;
         }
         Ok(())

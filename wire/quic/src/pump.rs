@@ -30,6 +30,10 @@ const READS_PER_ROUND: usize = 4;
 /// How long a busy pump keeps its thread from other tasks.
 const YIELD_AFTER: Duration = Duration::from_micros(500);
 
+/// A pump whose queue has not been empty for this long is crowded. It is about how long an acknowledgement may wait.
+const CROWDED_AFTER: Duration = Duration::from_millis(25);
+const CROWDED_FOR: Duration = Duration::from_secs(1);
+
 /// What a pump needs in order to accept connections.
 pub struct Acceptor<S> {
     pub config: ServerConfig,
@@ -145,10 +149,10 @@ struct Driver<S> {
 impl<S: Session> Driver<S> {
     async fn run(mut self) {
         let mut sleep = pin!(tokio::time::sleep(Duration::ZERO));
-        let mut yielded_at = Instant::now();
+        let [mut yielded_at, mut caught_up_at, mut crowded_until] = [Instant::now(); 3];
         while !self.inbox.stopped.load(Ordering::Acquire) {
-            let mut messages =
-                if self.inbox.woken.is_empty() { self.wait(sleep.as_mut()).await } else { self.socket.receive_now() };
+            let was_idle = self.inbox.woken.is_empty();
+            let mut messages = if was_idle { self.wait(sleep.as_mut()).await } else { self.socket.receive_now() };
             for read in 1.. {
                 self.receive(messages).await;
                 if messages < BATCH_SIZE || read == READS_PER_ROUND {
@@ -160,10 +164,22 @@ impl<S: Session> Driver<S> {
             while let Some(dial) = self.dials.pop() {
                 self.dial(dial);
             }
+            let (now, woken) = (Instant::now(), self.inbox.woken.len());
+            if woken < TURNS_PER_ROUND || was_idle {
+                caught_up_at = now;
+            } else if now - caught_up_at > CROWDED_AFTER {
+                crowded_until = now + CROWDED_FOR;
+            }
             // A session that wakes itself waits for the next round.
-            for _ in 0..self.inbox.woken.len().min(TURNS_PER_ROUND) {
+            for _ in 0..woken.min(TURNS_PER_ROUND) {
                 let Some(handle) = self.inbox.woken.pop() else { break };
-                self.serve(handle, true).await;
+                let Some(slot) = self.slot(handle) else { continue };
+                slot.signal.queued.swap(false, Ordering::AcqRel);
+                // Packets are what a crowded pump is short of. One for a client that has not taken the last would only
+                // wait there, while here its entries can join the next.
+                if !(now < crowded_until && slot.connection.defer()) {
+                    self.serve(handle, true).await;
+                }
             }
             if yielded_at.elapsed() > YIELD_AFTER {
                 tokio::task::yield_now().await;
@@ -308,9 +324,6 @@ impl<S: Session> Driver<S> {
     /// Steps a connection, sends what it has, and sets its timer.
     async fn serve(&mut self, handle: ConnectionHandle, woken: bool) {
         let Some(Some(slot)) = self.slots.get_mut(handle.0) else { return };
-        if woken {
-            slot.signal.queued.swap(false, Ordering::AcqRel);
-        }
         let now = Instant::now();
         slot.connection.step(woken, now, &mut self.scratch);
         let quic = &mut slot.connection.quic;
