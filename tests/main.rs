@@ -4,10 +4,13 @@
 mod rig;
 
 mod access;
+mod adapters;
+mod agent_loop;
 mod agents;
 mod api;
 mod bad_input;
 mod capsule;
+mod chat;
 mod cli;
 mod cluster;
 mod connections;
@@ -17,3 +20,4 @@ mod readers;
 mod resume;
 mod serve;
 mod teams;
+mod views;

@@ -16,7 +16,11 @@
 //! # Ok(()) }
 //! ```
 
+// A route awaits the service, which awaits the log, which awaits Raft. Laying out that future passes the default.
+#![recursion_limit = "256"]
+
 mod access;
+mod adapters;
 pub mod cli;
 pub mod feed;
 pub mod http;

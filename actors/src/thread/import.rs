@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use fascicle_engine::{Message, StopReason};
-use fascicle_wire::api::Accepted;
+use fascicle_wire::api::{Accepted, SendMessage};
 use fascicle_wire::payload::{
     ContextReset, Custom, InputQueued, Mode, ModelStart, PathwayStart, ToolStatus, UserMessage,
 };
@@ -15,6 +15,16 @@ use super::{AttemptEnd, Core, Thread};
 use crate::{ContextMessage, Ending, Revision, ToolOutput, random_id};
 
 const PATHWAY: &str = "import";
+
+impl Revision {
+    /// Sends the last of `messages`, and imports the others. `None` unless the last is the user's.
+    pub fn answering(messages: &[Message]) -> Option<Self> {
+        let [earlier @ .., Message::User { content }] = messages else { return None };
+        let (content, attachments) = text_and_attachments(content);
+        let message = SendMessage { content, attachments, ..SendMessage::default() };
+        Some(Self { import: earlier.iter().cloned().map(Into::into).collect(), message, ..Self::default() })
+    }
+}
 
 impl Thread {
     /// Everything is checked before anything is staged, so a refusal changes nothing.

@@ -115,6 +115,13 @@ impl Tail {
         self.state.lock().head
     }
 
+    /// The segment that has `seq`, if the tail still does.
+    pub fn segment_with(&self, seq: u64) -> Option<Arc<Segment>> {
+        let segments = &self.state.lock().segments;
+        let at = segments.partition_point(|segment| segment.run.last() < seq);
+        segments.get(at).filter(|segment| segment.run.first <= seq).cloned()
+    }
+
     /// Shows committed entries, which history must already be able to serve. Repeats and gaps do no harm.
     pub fn publish(&self, first: u64, batch: &Batch) {
         let share_bytes = (self.tails.budget_bytes / self.tails.watched_threads().max(1)).min(MAX_TAIL_BYTES);

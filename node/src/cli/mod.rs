@@ -3,6 +3,7 @@
 mod ask;
 mod backup;
 mod cancel;
+mod chat;
 mod cluster;
 mod completions;
 mod council;
@@ -13,6 +14,7 @@ mod loadtest;
 mod run;
 mod serve;
 mod tail;
+mod talk;
 mod target;
 mod terminal;
 mod threads;
@@ -40,6 +42,7 @@ macro_rules! commands {
 commands! {
     Serve(serve::Serve),
     Ask(ask::Ask),
+    Chat(chat::Chat),
     Tail(tail::Tail),
     Threads(threads::Threads),
     Cancel(cancel::Cancel),

@@ -13,7 +13,7 @@ use fascicle_wire::{Fault, Projection, Run};
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::render::{self, Framing};
+use super::render::{self, Framing, Renderer};
 
 /// The most that a reader takes from history at once, and so about the most that it holds.
 const HISTORY_BYTES: u32 = 112 << 10;
@@ -42,6 +42,8 @@ pub struct Reader {
     loading: Option<AbortOnDropHandle<Result<Slice, Fault>>>,
     /// Taken and not yet handed out, so that a cancelled call loses nothing.
     staged: Vec<Arc<Segment>>,
+    /// The SSE event after which the text starts, as its entry's `seq` and its index.
+    resumed: Option<(u64, usize)>,
 }
 
 impl Reader {
@@ -59,7 +61,24 @@ impl Reader {
             return Err(Fault::bad_request(format_args!("the cursor {after} is past the last entry; use 0 to {head}")));
         }
         let (log, runtime) = (log.clone(), Handle::current());
-        Ok(Self { log, runtime, watch, projection, head, follow, cursor: after, loading: None, staged: Vec::new() })
+        Ok(Self {
+            log,
+            runtime,
+            watch,
+            projection,
+            head,
+            follow,
+            cursor: after,
+            loading: None,
+            staged: Vec::new(),
+            resumed: None,
+        })
+    }
+
+    /// Steps back into the entry at the cursor, so that its SSE events after `index` come first.
+    pub fn resume_after_event(&mut self, index: usize) {
+        self.resumed = Some((self.cursor, index));
+        self.cursor = self.cursor.saturating_sub(1);
     }
 
     /// The thread's last `seq` when the reader was opened.
@@ -67,9 +86,9 @@ impl Reader {
         self.head
     }
 
-    /// The last `seq` taken, hidden or not.
+    /// The last `seq` handed out, hidden or not.
     pub fn cursor(&self) -> u64 {
-        self.cursor
+        self.staged.first().map_or(self.cursor, |segment| segment.run.first - 1)
     }
 
     pub fn projection(&self) -> &Projection {
@@ -175,10 +194,17 @@ impl Reader {
     pub async fn next_text(&mut self, framing: Framing) -> Option<Result<Bytes, Fault>> {
         async {
             while self.stage().await? {
-                let text =
-                    render::shared(&self.log, self.watch.tail().thread(), &self.staged, &self.projection, framing)
-                        .await?;
-                self.staged.clear();
+                let tail = self.watch.tail();
+                let (thread, projection) = (tail.thread(), &self.projection);
+                let renderer = Renderer { log: &self.log, thread, tail: Some(tail), projection, framing };
+                let (mut text, through) = renderer.shared(&self.staged).await?;
+                self.staged.retain(|segment| segment.run.last() > through);
+                if let Some(cut) = self.staged.first_mut().filter(|segment| segment.run.first <= through) {
+                    *cut = Segment::new(cut.run.after(through));
+                }
+                if let Some((seq, index)) = self.resumed.take() {
+                    text = render::without_events_through(text, seq, index);
+                }
                 if !text.is_empty() {
                     return Ok(Some(text));
                 }

@@ -3,7 +3,7 @@
 use axum::extract::State;
 use axum::routing::{delete, get};
 use axum::{Json, Router};
-use fascicle_wire::api::{AgentInfo, AgentList, Scope};
+use fascicle_wire::api::{AgentInfo, AgentList};
 
 use super::{Answer, Body, Key, Nothing, Path};
 use crate::{Caller, Service, Source};
@@ -13,11 +13,7 @@ pub fn routes() -> Router<Service> {
 }
 
 async fn list(State(service): State<Service>, caller: Caller) -> Answer<Json<AgentList>> {
-    caller.has(Scope::Read).or_else(|_| caller.has(Scope::Send))?;
-    service.log().meta_sync().await?;
-    let mut agents = service.agents().list()?;
-    agents.retain(|agent| !caller.is_confined() || caller.may_use_agent(&agent.name).is_ok());
-    Ok(Json(AgentList { agents }))
+    Ok(Json(AgentList { agents: service.agent_list(&caller).await? }))
 }
 
 async fn deploy(

@@ -91,10 +91,14 @@ async fn follow(
 ) -> Answer {
     let resumed = headers.get("last-event-id").filter(|id| !id.is_empty());
     let resumed = resumed.map(|id| String::from_utf8_lossy(id.as_bytes()));
-    let after = cursor(&service, &caller, &id, resumed.as_deref().or(reading.after.as_deref())).await?;
+    let text = resumed.as_deref().or(reading.after.as_deref());
+    let inside = text.filter(|_| reading.view != View::Entries).and_then(inside_entry);
+    let after = cursor(&service, &caller, &id, inside.map(|(seq, _)| seq).or(text)).await?;
     let follow = reading.follow.unwrap_or(true);
-    let reader = Reader::open(service.log(), &id, after, reading.projection(&caller), follow).await?;
-    if resumed.is_some() && after == reader.head() && (!follow || is_closed_at(&service, &id, after).await?) {
+    let mut reader = Reader::open(service.log(), &id, after, reading.projection(&caller), follow).await?;
+    if let Some((_, index)) = inside {
+        reader.resume_after_event(index);
+    } else if resumed.is_some() && after == reader.head() && (!follow || is_closed_at(&service, &id, after).await?) {
         // The one answer after which an EventSource does not connect again.
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
@@ -108,10 +112,20 @@ async fn follow(
     });
     // It also sends the headers on their way, through proxies that wait for a first byte.
     let opening = stream::iter([Ok(Bytes::from_static(b"retry: 1000\n\n"))]);
-    Ok(event_stream(&service, &caller, opening.chain(events), move |fault| {
+    Ok(event_stream(&service.clone(), &caller, opening.chain(events), move |fault| {
+        if service.is_stopping() {
+            // The client goes on from its cursor, here or elsewhere.
+            return Bytes::new();
+        }
         let is_entry = fault.code == Code::Unauthorized && reading.view == View::Entries;
         last_words(fault, is_entry.then(|| (id, sent.load(Relaxed)))).into()
     }))
+}
+
+/// The two halves of `seq.index`.
+fn inside_entry(cursor: &str) -> Option<(&str, usize)> {
+    let (seq, index) = cursor.split_once('.')?;
+    Some((seq, index.parse().ok()?))
 }
 
 async fn cursor(service: &Service, caller: &Caller, thread: &str, text: Option<&str>) -> Result<u64, Fault> {

@@ -41,6 +41,7 @@ use crate::Service;
 
 pub fn router(service: Service) -> Router {
     Router::new()
+        .merge(crate::adapters::routes())
         .merge(agents::routes())
         .merge(capsules::routes())
         .merge(backups::routes())

@@ -18,6 +18,10 @@ pub struct Refused {
 }
 
 impl Refused {
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
     pub fn with_status(self, status: StatusCode) -> Self {
         Self { status, ..self }
     }

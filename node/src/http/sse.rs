@@ -20,8 +20,8 @@ const COMMENT: Bytes = Bytes::from_static(b": keep-alive\n\n");
 
 /// Answers with `events`, each item of which is one or more whole events.
 ///
-/// If they fail, or the caller's token ends, `last_words` gives the final events, in the route's own protocol. If the
-/// node stops, the stream just ends, and its client goes on elsewhere.
+/// If they fail, the caller's token ends or the node stops, `last_words` gives the final events, in the route's own
+/// protocol.
 pub fn event_stream(
     service: &Service,
     caller: &Caller,
@@ -34,8 +34,8 @@ pub fn event_stream(
     let (counted, caller) = (Counted::new(service), caller.clone());
     let interruption = Box::pin(async move {
         tokio::select! {
-            fault = caller.ended() => Some(fault),
-            () = counted.stopping() => None,
+            fault = caller.ended() => fault,
+            () = counted.stopping() => Fault::unavailable("the node is stopping"),
         }
     });
     let state = (Box::pin(events), interruption, keep_alive, last_words);
@@ -43,7 +43,7 @@ pub fn event_stream(
         let (mut events, mut interruption, mut keep_alive, last_words) = state?;
         let next = tokio::select! {
             biased;
-            fault = &mut interruption => Err(fault?),
+            fault = &mut interruption => Err(fault),
             next = events.next() => next?,
             _ = keep_alive.tick() => Ok(COMMENT),
         };

@@ -28,6 +28,15 @@ impl Service {
         self.agents().resolve(name, None)
     }
 
+    /// The agents that `caller` may know of.
+    pub async fn agent_list(&self, caller: &Caller) -> Result<Vec<AgentInfo>, Fault> {
+        caller.has(Scope::Read).or_else(|_| caller.has(Scope::Send))?;
+        self.log().meta_sync().await?;
+        let mut agents = self.agents().list()?;
+        agents.retain(|agent| !caller.is_confined() || caller.may_use_agent(&agent.name).is_ok());
+        Ok(agents)
+    }
+
     /// Makes `source` its agent's present version. Running invocations keep theirs.
     pub async fn deploy(
         &self,

@@ -26,6 +26,16 @@ impl Service {
         request: Option<RequestId>,
     ) -> Result<String, Fault> {
         self.check_create(caller, wish)?;
+        self.create_for(caller, wish, request).await
+    }
+
+    /// [`Self::create_thread`], for a wish of the node's own making, once it has checked the caller.
+    pub(crate) async fn create_for(
+        &self,
+        caller: &Caller,
+        wish: &CreateThread,
+        request: Option<RequestId>,
+    ) -> Result<String, Fault> {
         if let Some(agent) = &wish.agent {
             self.agent(agent).await?;
         }
@@ -106,6 +116,17 @@ impl Service {
     ) -> Result<Outcome, Fault> {
         authorise(caller, thread, &control)?;
         self.check_length("the thread's id", thread)?;
+        self.control_for(caller, thread, control, request).await
+    }
+
+    /// [`Self::control`], once the caller has been checked. What it starts is still on the caller's account.
+    pub(crate) async fn control_for(
+        &self,
+        caller: &Caller,
+        thread: &str,
+        control: Control,
+        request: Option<RequestId>,
+    ) -> Result<Outcome, Fault> {
         match control {
             Control::Delete => self.delete(thread, request).await,
             Control::Close => self.close(thread, request).await,

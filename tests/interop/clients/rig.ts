@@ -10,7 +10,6 @@ import type { AddressInfo } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { json } from "node:stream/consumers";
-import type { TestContext } from "node:test";
 import { setTimeout } from "node:timers/promises";
 import type { Entry, EntryType } from "../../../wire/typescript/src/entries.ts";
 
@@ -53,6 +52,7 @@ interface ModelRequest {
 export class Rig {
   url = "";
   token = "";
+  pid?: number;
   readonly requests: ModelRequest[] = [];
   /** The provider's answers that are neither finished nor closed by the node. */
   open = 0;
@@ -65,7 +65,7 @@ export class Rig {
   }
 
   /** The provider gives these replies in turn, and then always "ok". */
-  static async start(t: TestContext, ...replies: Step[][]): Promise<Rig> {
+  static async start(t: { after(cleanup: () => Promise<void>): void }, ...replies: Step[][]): Promise<Rig> {
     const rig = new Rig(replies);
     const provider = createServer((request, response) => rig.#answer(request, response)).listen(0, "127.0.0.1");
     t.after(async () => {
@@ -93,6 +93,7 @@ export class Rig {
     rmSync(access, { force: true });
     const flags = ["--data", "data", "--agent", "agent", "--listen", "127.0.0.1:0"];
     const node = spawn(binary, ["serve", ...flags], { cwd: this.#root, stdio: "ignore" });
+    this.pid = node.pid;
     const exited = once(node, "exit");
     this.#kill = async () => {
       node.kill("SIGKILL");
