@@ -17,7 +17,7 @@ fn loadtest(scratch: &Path, arguments: &str) -> Command {
 /// Runs a test to its end, and checks that it left nothing behind.
 async fn outcome(arguments: &str) -> Value {
     let scratch = tempfile::tempdir().unwrap();
-    let json = run(loadtest(scratch.path(), &format!("{arguments} --seconds 0.5 --json"))).await.ok();
+    let json = run(loadtest(scratch.path(), &format!("--seconds 0.5 --json {arguments}"))).await.ok();
     assert_eq!(leftovers(scratch.path()), 0);
     serde_json::from_str(&json).unwrap()
 }
@@ -59,7 +59,7 @@ async fn fleet_loses_nothing_when_its_one_node_is_killed() {
 
 #[tokio::test]
 async fn fleet_loses_nothing_when_a_leader_is_killed() {
-    let outcome = outcome("fleet --threads 12 --connections 3 --rate 5 --nodes 3 --kills 1").await;
+    let outcome = outcome("fleet --threads 12 --connections 3 --rate 5 --nodes 3 --kills 1 -- --shards 3").await;
     assert!(verified(&outcome) > 0 && figure(&outcome, "writes resumed, median") > 0.0, "{outcome}");
 }
 
@@ -71,7 +71,7 @@ async fn ingest_reads_back_whole_appends() {
 
 #[tokio::test]
 async fn replicated_reads_back_what_three_nodes_acknowledged() {
-    let outcome = outcome("replicated --threads 12 --connections 3 --in-flight 4").await;
+    let outcome = outcome("replicated --threads 12 --connections 3 --in-flight 4 -- --shards 3").await;
     assert!(verified(&outcome) >= 3 * 4, "{outcome}");
 }
 
