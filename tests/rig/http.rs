@@ -218,7 +218,10 @@ pub struct SseEvent {
 
 impl Sse {
     pub async fn open(request: RequestBuilder) -> Self {
-        Self::of(within("a stream to open", request.send()).await.unwrap()).await
+        // A cluster may be between leaders.
+        let open =
+            async || Some(request.try_clone()?.send().await.unwrap()).filter(|response| response.status() != 503);
+        Self::of(within("a stream to open", until("a leader", open)).await).await
     }
 
     pub async fn of(response: Response) -> Self {

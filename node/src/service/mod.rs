@@ -84,6 +84,14 @@ impl Service {
         service.offer::<threads::Wake>();
         service.offer::<agents::CatchUp>();
         service.offer_appends();
+        let weak = service.downgrade();
+        service.log().before_removal(move || {
+            let service = weak.upgrade();
+            async move {
+                let Ok(service) = service else { return false };
+                service.workspaces_to_hand_over().await.is_empty()
+            }
+        });
         service.offer_capsules();
         service.offer_actors();
         Ok(service)

@@ -142,6 +142,9 @@ impl Cluster {
         let Some((thread, after)) = tail.upgrade().map(|tail| (tail.thread().to_string(), tail.head())) else {
             return Ok(());
         };
+        if after == 0 {
+            return Err(Fault::unavailable("the tail does not know its head yet, and would be sent all of history"));
+        }
         let mut exchange = self.peers.open(owner, Lane::Requests).await?;
         exchange.send_last(&Request::Feed { thread, after }, &[]).await?;
         loop {

@@ -4,13 +4,15 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
-use fascicle_wire::Fault;
 use fascicle_wire::cluster::{Invite, Invited, Standing, Status};
 use fascicle_wire::journal::RequestId;
+use fascicle_wire::{Code, Fault};
+use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Identity;
+use super::reconcile::MAY_LEAVE;
 use super::route::OWNER_WITHIN;
 use crate::{Log, NodeId, ShardId};
 
@@ -50,12 +52,22 @@ impl Log {
         self.cluster.call(node, service, request).await
     }
 
-    /// `handler` runs on the runtime of this call, not on Raft's, and is dropped if its caller gives up.
+    /// `handler` runs on the runtime of this call, not on Raft's, and is dropped if its caller gives up. Service 0
+    /// is the log's own.
     pub fn serve<F>(&self, service: u8, handler: impl Fn(Bytes) -> F + Send + Sync + 'static)
     where
         F: Future<Output = Result<Bytes, Fault>> + Send + 'static,
     {
         self.cluster.serve(service, handler);
+    }
+
+    /// A live node's removal waits until `is_ready` gives true, so that it can pass on what it keeps outside the log.
+    pub fn before_removal<F>(&self, is_ready: impl Fn() -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = bool> + Send + 'static,
+    {
+        let answer = |is_ready| if is_ready { Ok(Bytes::new()) } else { Err(Fault::new(Code::Busy, "not yet")) };
+        self.serve(MAY_LEAVE, move |_| is_ready().map(answer));
     }
 
     /// Asks every member. It needs no quorum.

@@ -24,6 +24,8 @@ use crate::raft::{GroupId, LogId, META, NodeId, group_name};
 const QUIET_WITHIN: Duration = Duration::from_secs(60);
 /// A node must have been up this long before work is evened out onto it, so that one in a crash loop attracts none.
 const STEADY_AFTER: Duration = Duration::from_secs(2);
+/// The service of [`Log::before_removal`](crate::Log::before_removal).
+pub(super) const MAY_LEAVE: u8 = 0;
 const STEP_WITHIN: Duration = Duration::from_secs(5);
 const HANDOVER_WITHIN: Duration = Duration::from_secs(3);
 
@@ -73,11 +75,20 @@ impl Cluster {
     async fn finish_removals(&self, survey: &Survey) {
         let is_empty = |id| survey.complete && !survey.groups.values().any(|group| group.holds(id));
         for (id, _) in survey.nodes.iter().filter(|(id, node)| node.standing == Standing::Leaving && is_empty(**id)) {
+            if self.is_live(*id) && !self.may_leave(*id).await {
+                continue;
+            }
             match self.set_standing(*id, Standing::Removed).await {
                 Ok(()) => tracing::info!("node {id} is removed"),
                 Err(fault) => tracing::debug!("the removal of node {id} must wait: {fault}"),
             }
         }
+    }
+
+    async fn may_leave(&self, node: NodeId) -> bool {
+        let answer = timeout(STEP_WITHIN, self.call(node, MAY_LEAVE, Default::default())).await;
+        // A node without the service keeps nothing outside the log.
+        answer.is_ok_and(|answer| answer.err().is_none_or(|fault| fault.code == Code::NotOwner))
     }
 
     async fn order(&self, group: GroupId, step: Step) -> Result<(), Fault> {

@@ -13,6 +13,9 @@ use super::link::Link;
 use super::{Application, Exchange, OPEN_WITHIN, Peers, tls};
 use crate::NodeId;
 
+/// Members need six each. The rest are callers that have not yet said who they are.
+const MAX_CONNECTIONS: usize = 2048;
+
 /// What answers the other nodes.
 pub(crate) trait Host: Send + Sync + 'static {
     type Admission: Serialize + Send + Sync;
@@ -34,7 +37,11 @@ impl Peers {
         let peers = self.clone();
         self.runtime.spawn(async move {
             while let Some(incoming) = peers.endpoint.accept().await {
-                tokio::spawn(peers.clone().receive(incoming, host.clone()));
+                if peers.endpoint.open_connections() >= MAX_CONNECTIONS {
+                    incoming.refuse();
+                } else {
+                    tokio::spawn(peers.clone().receive(incoming, host.clone()));
+                }
             }
         });
     }
@@ -70,6 +77,7 @@ impl Peers {
                 Ok(node) => {
                     let link = self.link(node);
                     link.greeted(incarnation, address);
+                    connection.set_receive_window(tls::WINDOW_BYTES.into());
                     connection.set_max_concurrent_bi_streams(lane.streams().into());
                     exchange.send_last(&Ok::<_, Fault>(self.incarnation), &[]).await.ok()?;
                     return Some((connection, link));

@@ -25,7 +25,7 @@ use crate::cluster::Identity;
 /// It carries no version: the greeting does, where a mismatch can be explained.
 const ALPN: &[u8] = b"fascicle-peer";
 /// What a connection may hold in each direction, so a peer costs at most a few times this.
-const WINDOW_BYTES: u32 = 16 << 20;
+pub(super) const WINDOW_BYTES: u32 = 16 << 20;
 
 pub(super) fn server(identity: &Identity) -> Result<ServerConfig, Fault> {
     let provider = pinned::provider();
@@ -37,8 +37,8 @@ pub(super) fn server(identity: &Identity) -> Result<ServerConfig, Fault> {
     tls.alpn_protocols = vec![ALPN.to_vec()];
     tls.send_tls13_tickets = 0;
     let mut config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls).map_err(Fault::internal)?));
-    // One stream, for the greeting. A member is given more.
-    config.transport_config(transport(1)).max_incoming(256);
+    // Enough for a greeting. A member is given more.
+    config.transport_config(transport(1, 16 << 10)).max_incoming(256);
     Ok(config)
 }
 
@@ -51,18 +51,18 @@ pub(super) fn client(
     let certified = CertifiedKey::from_der(chain, key, tls.crypto_provider()).map_err(Fault::internal)?;
     tls.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(certified));
     let mut config = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).map_err(Fault::internal)?));
-    config.transport_config(transport(0));
+    config.transport_config(transport(0, WINDOW_BYTES));
     Ok(config)
 }
 
-fn transport(streams: u32) -> Arc<TransportConfig> {
+fn transport(streams: u32, receive_window_bytes: u32) -> Arc<TransportConfig> {
     let mut config = TransportConfig::default();
     config
         .max_concurrent_bidi_streams(streams.into())
         .max_concurrent_uni_streams(0u32.into())
         .datagram_receive_buffer_size(None)
         .stream_receive_window((WINDOW_BYTES / 4).into())
-        .receive_window(WINDOW_BYTES.into())
+        .receive_window(receive_window_bytes.into())
         .send_window(WINDOW_BYTES.into())
         // The default, 333 ms, would make one lost packet of a handshake cost a second.
         .initial_rtt(Duration::from_millis(30))
