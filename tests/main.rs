@@ -1,5 +1,8 @@
 //! End-to-end and fault tests, on real `fascicle` processes. Each topic is a file and a line here.
 
+// A test that starts a cluster nests many futures.
+#![recursion_limit = "256"]
+
 #[allow(dead_code, unused_imports, reason = "the rig is a library for the topics")]
 mod rig;
 

@@ -67,7 +67,9 @@ pub fn config(group: GroupId) -> Config {
         election_timeout_min: 300,
         election_timeout_max: LEASE.as_millis() as u64,
         enable_pre_vote: Some(true),
-        quorum_loss_probe_interval: Some(1500),
+        // With it, a leader that stalls for one lease falls silent, which turns a hiccup into an election. Its purpose,
+        // a leader that is heard but cannot hear, is served by QUIC: a connection that works one way is soon closed.
+        quorum_loss_probe_interval: None,
         // Transfers go by progress instead.
         install_snapshot_timeout: 24 * 60 * 60 * 1000,
         // The groups share one Raft log, so `checkpoints` decides for all of them when to snapshot and purge.
