@@ -18,6 +18,7 @@ mod cli;
 mod cluster;
 mod connections;
 mod disks;
+mod forwarding;
 mod loadtest;
 mod readers;
 mod resume;
