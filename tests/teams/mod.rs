@@ -2,6 +2,7 @@
 
 mod council;
 mod example;
+mod failover;
 mod subagents;
 mod vocabulary;
 
@@ -82,11 +83,12 @@ impl Http {
         let path = format!("/v1/threads/{thread}/entries?limit=1000");
         let has_it = async || payloads(self.get(&path).await.body["entries"].as_array()?, of_kind).first().map(drop);
         until(of_kind, has_it).await;
-        until("the thread to rest", async || {
-            (self.get(&format!("/v1/threads/{thread}/idle")).await.status == 200).then_some(())
-        })
-        .await;
-        let log = self.entries(thread).await;
+        let rested = async || {
+            let idle_at = self.get(&format!("/v1/threads/{thread}/idle")).await.body["seq"].as_u64()?;
+            // A ping may have woken it again.
+            Some(self.entries(thread).await).filter(|log| log.len() as u64 == idle_at)
+        };
+        let log = until("the thread to rest", rested).await;
         assert_sound(&log);
         log
     }
