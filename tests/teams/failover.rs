@@ -132,6 +132,9 @@ async fn two_agents_told_always_to_reply_stop_at_the_hop_limit_through_a_kill() 
     node.council(&team.group, 4).await;
     team.cluster.nodes[team.keeper].kill();
 
+    for published in 5..=MAX_HOPS as usize {
+        node.council(&team.group, published).await;
+    }
     let refused =
         async || json!(node.at_rest(pair[0], "tool:result").await).to_string().contains("hop limit").then_some(());
     until("the hop limit", refused).await;
@@ -152,7 +155,7 @@ async fn a_tree_ends_with_its_node_a_team_goes_on_and_the_policy_still_holds() {
     let member = field([&spawned], "session_id")[0];
     node.at_rest(root, "council:ping").await;
     node.at_rest(member, "pathway:complete").await;
-    let invocation = node.send(root, "ts:await subagent.request('hang')").await;
+    let invocation = node.order(root, "ts:await subagent.request('hang')").await;
     let started = node.wait_for(root, "subagent:start").await;
     let child = field(payloads(&started, "subagent:start"), "id")[0];
     node.wait_for(child, "axon:agent:message:delta").await;
@@ -170,7 +173,8 @@ async fn a_tree_ends_with_its_node_a_team_goes_on_and_the_policy_still_holds() {
     );
     until("its model call to close", async || (team.provider.open_responses() == 0).then_some(())).await;
 
-    assert!(kinds(&node.ask(member, "sh:touch written").await).contains(&"capsule:proc:denied"));
+    node.order(member, "sh:touch written").await;
+    node.at_rest(member, "capsule:proc:denied").await;
     node.patiently(&format!("/v1/threads/{root}/cancel"), json!({})).await;
     assert_eq!(kinds(&node.entries(member).await).pop(), Some("thread:end"));
 }

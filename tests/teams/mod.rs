@@ -57,9 +57,15 @@ impl Http {
         self.thread(json!({"agent": "helper", "group": group, "id": id})).await
     }
 
+    /// Sends a message, through an election if it must, and gives its invocation's id.
+    async fn order(&self, thread: &str, content: &str) -> String {
+        let accepted = self.patiently(&format!("/v1/threads/{thread}/messages"), json!({ "content": content })).await;
+        field([&accepted], "invocationId")[0].to_owned()
+    }
+
     /// Runs code in a thread, and gives what the model is told.
     async fn ts(&self, thread: &str, code: &str) -> String {
-        let invocation = self.send(thread, format!("ts:{code}")).await;
+        let invocation = self.order(thread, &format!("ts:{code}")).await;
         let mut log = self.ended(thread, &invocation, "pathway:complete").await;
         log.retain(|entry| entry["invocationId"] == invocation);
         payloads(&log, "tool:result")[0]["content"].as_str().unwrap().to_owned()
