@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use fascicle_client::{Client, SubscribeOptions};
 use fascicle_wire::payload::Text;
-use fascicle_wire::{NewEntry, Payload};
+use fascicle_wire::{Fault, NewEntry, Payload};
 use serde_json::json;
 use tokio::task::JoinSet;
 
@@ -25,7 +25,8 @@ impl Ledger {
     pub async fn open(node: &Node) -> Self {
         let mut threads = Vec::new();
         for _ in 0..THREADS {
-            threads.push((node.thread(json!({})).await, Promises::default()));
+            let thread = node.patiently("/v1/threads", json!({})).await["id"].as_str().unwrap().to_owned();
+            threads.push((thread, Promises::default()));
         }
         Self { threads, load: JoinSet::new() }
     }
@@ -55,16 +56,27 @@ impl Ledger {
         until("more entries", async || (self.promised() >= wanted).then_some(())).await;
     }
 
+    /// The text of an early entry, which no other entry has.
+    pub fn early_text(&self) -> String {
+        let texts = |(_, promises): &(_, Promises)| {
+            promises.lock().unwrap().values().find_map(|entry| match entry {
+                // A shorter one might be kept among the keys.
+                Payload::MessageDelta(text) if text.content.len() > 1000 => Some(text.content.clone()),
+                _ => None,
+            })
+        };
+        self.threads.iter().find_map(texts).unwrap()
+    }
+
     /// Says which promise the node has broken, if any.
     pub async fn audit(&self, node: &Node) -> Result<(), String> {
         let client = node.client().await;
         for (thread, promises) in &self.threads {
-            let mut stored = Vec::new();
-            let options = SubscribeOptions { follow: false, ..Default::default() };
-            let mut entries = client.subscribe(thread, options).await.map_err(|fault| fault.message)?;
-            while let Some(entry) = within("an entry", entries.next()).await {
-                stored.push(entry.map_err(|fault| fault.message)?.payload);
-            }
+            let stored = until("a thread", async || match read(&client, thread).await {
+                Err(fault) if fault.code.is_transient() => None,
+                read => Some(read),
+            });
+            let stored = stored.await.map_err(|fault| fault.message)?;
             let promises = promises.lock().unwrap();
             if let Some((seq, _)) = promises.iter().find(|(seq, entry)| stored.get(**seq as usize - 1) != Some(entry)) {
                 return Err(format!("entry {seq} of {thread} is lost or changed"));
@@ -72,6 +84,15 @@ impl Ledger {
         }
         Ok(())
     }
+}
+
+async fn read(client: &Client, thread: &str) -> Result<Vec<Payload>, Fault> {
+    let mut stored = Vec::new();
+    let mut entries = client.subscribe(thread, SubscribeOptions { follow: false, ..Default::default() }).await?;
+    while let Some(entry) = within("an entry", entries.next()).await {
+        stored.push(entry?.payload);
+    }
+    Ok(stored)
 }
 
 fn promise(promises: &Promises, seq: u64, payload: Payload) {

@@ -3,6 +3,7 @@
 mod backup;
 mod ledger;
 mod one_node;
+mod three_nodes;
 
 use std::path::PathBuf;
 
