@@ -190,7 +190,10 @@ fn write_private(dir: &Path, name: &str, bytes: &[u8]) -> anyhow::Result<()> {
     let write = || {
         let mut file = tempfile::NamedTempFile::new_in(dir)?;
         file.write_all(bytes)?;
-        file.persist(dir.join(name)).map(drop).map_err(|failure| failure.error)
+        // A node must come back on the same ports after a power loss too.
+        file.as_file().sync_all()?;
+        file.persist(dir.join(name)).map_err(|failure| failure.error)?;
+        std::fs::File::open(dir)?.sync_all()
     };
     write().with_context(|| format!("cannot write {}", dir.join(name).display()))
 }
