@@ -68,6 +68,13 @@ pub struct GroupStatus {
     pub behind: Vec<u64>,
 }
 
+/// `GET /v1/cluster/nodes/{id}/workspaces`
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Held {
+    /// How many open threads have their files on the node. Null if it does not answer.
+    pub workspaces: Option<usize>,
+}
+
 /// `POST /v1/cluster/invitations`
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]

@@ -15,6 +15,9 @@ use crate::journal::now_ms;
 /// Holds the id of the folder's thread. Commands cannot reach it.
 const OWNER_FILE: &str = "thread";
 
+/// Marks the folder of a closed thread, which stays where it is.
+const STAYS_FILE: &str = "stays";
+
 /// The other nodes of a cluster.
 #[async_trait]
 pub trait Peers: Send + Sync {
@@ -49,6 +52,15 @@ impl Workspaces {
             fs::read_to_string(entry.path().join(OWNER_FILE)).ok().filter(|id| self.folder(id) == entry.path())
         };
         fs::read_dir(&self.0).into_iter().flatten().flatten().filter_map(owner).collect()
+    }
+
+    /// Those of them that could still move to another node.
+    pub fn movable(&self) -> Vec<String> {
+        self.threads().into_iter().filter(|thread| !self.folder(thread).join(STAYS_FILE).exists()).collect()
+    }
+
+    pub fn keep_here(&self, thread: &str) -> io::Result<()> {
+        fs::write(self.folder(thread).join(STAYS_FILE), "")
     }
 
     pub async fn remove(&self, thread: &str) {

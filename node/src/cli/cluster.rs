@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use clap::{Args, Subcommand};
 use fascicle_client::Client;
-use fascicle_wire::cluster::{GroupStatus, Invite, Invited, NodeStatus, Standing, Status};
+use fascicle_wire::cluster::{GroupStatus, Held, Invite, Invited, NodeStatus, Standing, Status};
 use serde::de::IgnoredAny;
 
 use super::target::Target;
@@ -116,7 +116,9 @@ impl Change {
             let progress = node.map_or(format!("Node {id} is removed."), |node| {
                 format!("Node {id} keeps {} shards and leads {}.", node.replicas, node.leads)
             });
-            if is_done(&status, node) {
+            let held = async || client.get::<Held>(&format!("/v1/cluster/nodes/{id}/workspaces")).await;
+            // The last thing to leave a node that is up is its threads' files.
+            if is_done(&status, node) && (!node.is_some_and(|node| node.live) || held().await?.workspaces == Some(0)) {
                 return terminal::line(format_args!("{progress} {}", status.summary));
             }
             if started.elapsed() >= self.wait {

@@ -4,7 +4,7 @@ use axum::extract::State;
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use fascicle_wire::api::Scope;
-use fascicle_wire::cluster::{Invite, Invited, Status};
+use fascicle_wire::cluster::{Held, Invite, Invited, Status};
 
 use super::{Answer, Body, Key, Nothing, Path};
 use crate::{Caller, Service};
@@ -14,12 +14,18 @@ pub fn routes() -> Router<Service> {
         .route("/v1/cluster", get(status))
         .route("/v1/cluster/invitations", post(invite))
         .route("/v1/cluster/nodes/{id}", delete(remove))
+        .route("/v1/cluster/nodes/{id}/workspaces", get(workspaces))
         .route("/v1/cluster/nodes/{id}/drain", post(drain::<true>).delete(drain::<false>))
 }
 
 async fn status(State(service): State<Service>, caller: Caller) -> Answer<Json<Status>> {
     caller.may(Scope::Read)?;
     Ok(Json(service.log().status().await))
+}
+
+async fn workspaces(State(service): State<Service>, caller: Caller, Path(node): Path<u64>) -> Answer<Json<Held>> {
+    caller.may(Scope::Read)?;
+    Ok(Json(Held { workspaces: service.workspaces_on(node).await }))
 }
 
 async fn invite(

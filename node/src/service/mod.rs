@@ -5,6 +5,7 @@ mod agents;
 mod appends;
 mod capsules;
 mod chores;
+mod handover;
 mod host;
 mod journal;
 mod owner;

@@ -13,7 +13,7 @@ use fascicle_log::Log;
 use fascicle_wire::{Code, Fault};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::{Operation, Service, owner};
 
@@ -21,9 +21,6 @@ const PULL: u8 = 0x33;
 const PIECE_BYTES: usize = 512 << 10;
 /// After this long, a transfer that nobody pulls is given up.
 const STALL: Duration = Duration::from_secs(60);
-const SWEEP_PAUSE: Duration = Duration::from_millis(500);
-/// Finds the folders of threads that were deleted on another node.
-const SWEEP_EVERY: Duration = Duration::from_secs(600);
 
 /// Asks for the next piece of a transfer.
 #[derive(Clone, Serialize, Deserialize)]
@@ -135,7 +132,7 @@ fn pack(folder: &Path, upload: Upload) -> io::Result<()> {
 impl Service {
     pub(super) fn offer_workspaces(&self) {
         self.offer::<Release>();
-        self.offer::<Adopt>();
+        self.offer_handover();
         let (service, transfers) = (self.downgrade(), Transfers::default());
         self.log().serve(PULL, move |request: Bytes| {
             let (service, transfers) = (service.upgrade(), transfers.clone());
@@ -143,7 +140,7 @@ impl Service {
         });
     }
 
-    fn owns(&self, thread: &str) -> bool {
+    pub(super) fn owns(&self, thread: &str) -> bool {
         self.log().ownership(self.log().shard_of(thread)).borrow().is_some()
     }
 
@@ -168,69 +165,6 @@ impl Service {
         let piece = pieces.ok_or_else(|| Fault::unavailable("the transfer was given up"))?.into_recv_async().await;
         // A whole archive ends by itself, so that nobody asks past its last piece.
         piece.map_err(|_| Fault::unavailable("the transfer broke off"))?.map_err(Fault::internal)
-    }
-
-    /// Hands each workspace here to its thread's owner without waiting for a command, so that a node can be drained
-    /// and removed.
-    pub(super) async fn hand_over_workspaces(self) {
-        let owners = || (0..self.log().shard_count()).map(|shard| self.log().owner(shard)).collect::<Vec<_>>();
-        let (mut swept, mut due, mut patience) = (Vec::new(), Instant::now(), SWEEP_PAUSE);
-        loop {
-            sleep(SWEEP_PAUSE).await;
-            if swept == owners() && Instant::now() < due {
-                continue;
-            }
-            swept = owners();
-            let mut is_done = true;
-            for thread in self.workspaces_to_hand_over().await {
-                is_done &= self.hand_over(&thread).await.inspect_err(|fault| tracing::debug!(thread, %fault)).is_ok();
-            }
-            patience = if is_done { SWEEP_PAUSE } else { SWEEP_EVERY.min(patience * 2) };
-            due = Instant::now() + if is_done { SWEEP_EVERY } else { patience };
-        }
-    }
-
-    /// The threads whose files are here while another node owns them.
-    pub async fn workspaces_to_hand_over(&self) -> Vec<String> {
-        let (log, workspaces) = (self.log(), self.capsules().workspaces().clone());
-        let is_others = |shard| log.owner(shard).is_some_and(|node| node != log.identity().node_id());
-        if !(0..log.shard_count()).any(is_others) {
-            return Vec::new();
-        }
-        let mut threads = tokio::task::spawn_blocking(move || workspaces.threads()).await.unwrap_or_default();
-        threads.retain(|thread| is_others(log.shard_of(thread)));
-        threads
-    }
-
-    async fn hand_over(&self, thread: &str) -> Result<(), Fault> {
-        let workspaces = self.capsules().workspaces();
-        match self.thread(thread).await {
-            Err(fault) if fault.code == Code::Gone => workspaces.remove(thread).await,
-            // Nothing runs in it again, and its log can no longer record a move.
-            Ok(info) if info.closed => {}
-            found => {
-                found?;
-                let holder = self.on_owner(self.log().shard_of(thread), Adopt(thread.to_owned())).await?;
-                if holder != Some(self.log().identity().node_id()) && !self.owns(thread) {
-                    workspaces.set_aside(thread).map_err(Fault::internal)?;
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-/// To a thread's owner: fetch its workspace now. The answer is the node that holds it afterwards.
-#[derive(Clone, Serialize, Deserialize)]
-struct Adopt(String);
-
-impl Operation for Adopt {
-    const SERVICE: u8 = 0x34;
-    type Output = Option<u64>;
-
-    async fn perform(self, service: &Service) -> Result<Option<u64>, Fault> {
-        let (_awake, session) = service.session(&self.0).await?;
-        session.fetch_workspace().await
     }
 }
 
