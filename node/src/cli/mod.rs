@@ -6,6 +6,7 @@ mod cancel;
 mod chat;
 mod cluster;
 mod completions;
+mod console;
 mod council;
 mod deploy;
 mod escalations;
@@ -46,6 +47,7 @@ commands! {
     Tail(tail::Tail),
     Threads(threads::Threads),
     Cancel(cancel::Cancel),
+    Console(console::Console),
     Escalations(escalations::Escalations),
     Approve(escalations::Approve),
     Deny(escalations::Deny),

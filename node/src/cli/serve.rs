@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
-use super::terminal;
+use super::{console, terminal};
 use crate::settings::LogFormat;
 use crate::{Node, Settings};
 
@@ -94,8 +94,13 @@ fn greet(node: &Node, settings: &Settings) {
     let program = std::env::args().next().unwrap_or_else(|| "fascicle".into());
     let folder = settings.data.as_ref().map(|dir| format!(" --data {}", quoted(&dir.to_string_lossy())));
     let (program, folder) = (quoted(&program), folder.unwrap_or_default());
+    // The link holds the root token, and whatever is not a terminal may be a log.
+    let console = match node.access() {
+        Ok(access) if std::io::stdout().is_terminal() => format!("Its console is at {}", console::link(&access)),
+        _ => format!("For a link to its console, run: {program} console{folder}"),
+    };
     let greeting = format!(
-        "Fascicle {} is serving {http}, and QUIC on the same port.\nIts data and client.json are in {data}\n\n\
+        "Fascicle {} is serving {http}, and QUIC on the same port.\nIts data and client.json are in {data}\n{console}\n\n\
          Try, in another terminal:\n  {program} ask demo hello{folder}\n  {program} threads{folder}\n\n",
         env!("CARGO_PKG_VERSION"),
     );

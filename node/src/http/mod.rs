@@ -8,6 +8,7 @@ mod backups;
 mod capsules;
 mod cluster;
 mod connection;
+mod console;
 mod controls;
 mod cors;
 mod councils;
@@ -46,6 +47,7 @@ pub fn router(service: Service) -> Router {
         .merge(capsules::routes())
         .merge(backups::routes())
         .merge(cluster::routes())
+        .merge(console::routes())
         .merge(controls::routes())
         .merge(councils::routes())
         .merge(engine::routes())

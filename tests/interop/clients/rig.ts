@@ -22,8 +22,8 @@ export const STOP = { finish: "stop" };
 export const HANG = new Promise(() => {});
 export const thinks = (text: string) => ({ delta: { reasoning_content: text } });
 
-export function runs(code: string): Step[] {
-  const call = { index: 0, id: randomUUID(), function: { name: "shell", arguments: JSON.stringify({ code }) } };
+export function runs(code: string, name = "shell"): Step[] {
+  const call = { index: 0, id: randomUUID(), function: { name, arguments: JSON.stringify({ code }) } };
   return [{ delta: { tool_calls: [call] } }, { finish: "tool_calls" }];
 }
 
@@ -81,6 +81,10 @@ export class Rig {
     return rig;
   }
 
+  get data() {
+    return join(this.#root, "data");
+  }
+
   get headers() {
     return { authorization: `Bearer ${this.token}` };
   }
@@ -101,6 +105,13 @@ export class Rig {
     };
     await until("the node to start", () => existsSync(access));
     ({ http: this.url, token: this.token } = JSON.parse(readFileSync(access, "utf8")));
+  }
+
+  /** Deploys `helper` anew, with these lines after its `[engine]` table in place of its policy. */
+  async deploy(lines: string) {
+    const [engine] = readFileSync(join(this.#root, "agent/agent.toml"), "utf8").split("[policy]");
+    writeFileSync(join(this.#root, "agent/agent.toml"), engine + lines);
+    await this.call("/v1/agents", { files: { "agent.toml": btoa(engine + lines) } });
   }
 
   async call<T>(path: string, body?: object): Promise<T> {
