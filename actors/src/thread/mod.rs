@@ -374,7 +374,9 @@ impl Core {
         match self.writer.flight.failure() {
             Some(_) => Err(crate::reply::stopped()),
             None if self.phase == Phase::Deleted => Err(deleted()),
-            None if self.phase >= phase => Err(Fault::new(Code::Conflict, "the thread is closed")),
+            None if self.phase >= phase => {
+                Err(Fault::new(Code::Conflict, "the thread is closed; use another, or delete it to free its name"))
+            }
             None => Ok(()),
         }
     }
