@@ -156,3 +156,21 @@ async fn without_a_terminal_each_line_is_a_message() {
     assert!(output.contains("\nfirst\nsecond\n") && !output.contains('\x1b'), "{output:?}");
     assert_eq!(said(&node, &thread).await, ["one", "two"]);
 }
+
+#[tokio::test]
+async fn an_escalation_is_put_to_the_person() {
+    let shell = |code: &str| calls([("shell", json!({ "code": code }))]);
+    let provider = Provider::start([shell("echo $((6 * 7))"), shell("echo again"), says(["over"])]).await;
+    let node = Node::launch().agent(&provider, "[policy]\nproc = \"escalate\"\n", &[]).start().await;
+    let mut chat = Terminal::open(node.command(&["chat", "helper"]));
+
+    chat.at_prompt("go\r").await;
+    chat.expect(r#"Allow process.shell("echo $((6 * 7))")?"#).await;
+    chat.at_prompt("maybe\r").await;
+    chat.at_prompt("y\r").await;
+    chat.expect("  42").await;
+    chat.at_prompt("n once is enough\r").await;
+    chat.expect("did not get it: once is enough").await;
+    chat.expect("over").await;
+    chat.leave().await;
+}

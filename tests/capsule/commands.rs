@@ -78,7 +78,9 @@ async fn an_idle_capsule_stops_and_the_model_is_told() {
 #[tokio::test]
 async fn a_flood_of_output_is_cut_and_marked_in_bounded_memory() {
     let desk = Desk::new("[capsule]\noutput_bytes = 100000\n[policy]\nproc = true\n", &[]).await;
-    let told = desk.sh("printf 'a\\377'; yes €€€€€€€€ | tr -d '\\n' | head -c 999999999; printf end").await;
+    let told = desk
+        .sh("printf 'a\\377'; yes € | tr -d '\\n' | head -c 300000; head -c 1000000000 /dev/zero; printf €end")
+        .await;
     assert!(
         told.starts_with("a\u{fffd}€") && told.contains(" bytes cut]") && told.ends_with("€end") && told.len() < 40_000
     );

@@ -48,7 +48,7 @@ async fn draining_a_node_strands_no_files() {
     let (mut cluster, thread, owner) = three_nodes(&provider).await;
     let other = (owner + 1) % 3;
     let make = "mkdir -p a/empty; seq 300000 > a/é; ln -s a/é link; echo 'echo ran' > ~/s; chmod +x ~/s; mkfifo pipe";
-    let look = "~/s; cksum < link; ls a";
+    let look = "(cd && ./s); cksum < link; ls a";
     let before = sh(&cluster.nodes[other], &thread, &format!("{make}; {look}")).await;
     assert!(before.starts_with("ran\n") && before.ends_with("empty\né\n"), "{before}");
     cluster.nodes[other].cli(&["cluster", "drain", &(owner + 1).to_string()]).await.ok();

@@ -1,13 +1,15 @@
 //! A conversation in the terminal. It shows a thread's log, so it can leave and come back at any point.
 
+mod approval;
 mod prompt;
 mod screen;
 
 use std::collections::VecDeque;
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use clap::Args;
 use fascicle_client::{Client, SubscribeOptions, Subscription, path_segment};
+use fascicle_wire::payload::CapsuleEscalating;
 use fascicle_wire::{Entry, Fault, Filter, Kind, Payload, Projection};
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -43,6 +45,8 @@ struct Session {
     entries: Subscription,
     screen: Screen,
     prompt: Prompt,
+    /// Escalations that nobody has answered, and that were not yet put to the person.
+    asked: VecDeque<CapsuleEscalating>,
 }
 
 impl Chat {
@@ -51,7 +55,8 @@ impl Chat {
         let thread = self.which.open(&client, &self.agent).await?;
         let (backlog, after) = backlog(&client, &thread).await?;
         let entries = client.subscribe(&thread, SubscribeOptions { after, ..Default::default() }).await?;
-        let mut session = Session { client, thread, entries, screen: Screen::new(), prompt: Prompt::new()? };
+        let mut session =
+            Session { client, thread, entries, screen: Screen::new(), prompt: Prompt::new()?, asked: VecDeque::new() };
         session.screen.aside(format_args!("{}, in thread {}", self.agent, session.thread))?;
         session.screen.aside(HELP)?;
         let talked = session.talk(backlog).await;
@@ -90,6 +95,7 @@ impl Session {
             if let Payload::UserMessage(message) = &entry.payload {
                 self.prompt.remember(&message.content)?;
             }
+            self.note(&entry);
             self.screen.show(&entry)?;
         }
         let mut interrupts = signal(SignalKind::interrupt())?;
@@ -159,7 +165,8 @@ impl Session {
     }
 
     async fn show_next(&mut self) -> anyhow::Result<Entry> {
-        let entry = self.entries.next().await.context("the thread was closed")??;
+        let entry = self.next_entry().await?;
+        self.note(&entry);
         self.screen.show(&entry).map(|()| entry)
     }
 }
