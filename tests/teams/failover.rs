@@ -22,7 +22,7 @@ impl Spread {
         let served = provider.clone();
         let cluster = Cluster::start_with(3, move |launch| launch.agent(&served, toml, &[])).await;
         // The end of a minted id names its shard, and so it does for a log whose id has the same length.
-        let minted = cluster.nodes[0].thread(json!({})).await;
+        let minted = cluster.nodes[0].plain_thread().await;
         let (group, keeper) = (minted["council:".len()..].to_owned(), cluster.owner(&minted).await);
         let mut members = <[String; 3]>::default();
         while members.iter().any(String::is_empty) {
@@ -156,9 +156,9 @@ async fn a_tree_ends_with_its_node_a_team_goes_on_and_the_policy_still_holds() {
     node.at_rest(root, "council:ping").await;
     node.at_rest(member, "pathway:complete").await;
     let invocation = node.order(root, "ts:await subagent.request('hang')").await;
-    let started = node.wait_for(root, "subagent:start").await;
+    let started = node.log_with(root, "a child", |entry| kind(entry) == "subagent:start").await;
     let child = field(payloads(&started, "subagent:start"), "id")[0];
-    node.wait_for(child, "axon:agent:message:delta").await;
+    node.log_with(child, "its answer to begin", |entry| kind(entry) == "axon:agent:message:delta").await;
     team.cluster.nodes[victim].kill();
 
     let log = node.at_rest(root, "subagent:error").await;
@@ -166,7 +166,7 @@ async fn a_tree_ends_with_its_node_a_team_goes_on_and_the_policy_still_holds() {
         (field(payloads(&log, "subagent:error"), "id"), payloads(&log, "subagent:start").len()),
         (vec![child], 1)
     );
-    node.ended(root, &invocation, "pathway:complete").await;
+    assert!(field(payloads(&log, "pathway:complete"), "invocationId").contains(&invocation.as_str()));
     assert_eq!(
         kinds(&node.at_rest(child, "thread:end").await).iter().filter(|kind| **kind == "model:start").count(),
         1
@@ -176,5 +176,5 @@ async fn a_tree_ends_with_its_node_a_team_goes_on_and_the_policy_still_holds() {
     node.order(member, "sh:touch written").await;
     node.at_rest(member, "capsule:proc:denied").await;
     node.patiently(&format!("/v1/threads/{root}/cancel"), json!({})).await;
-    assert_eq!(kinds(&node.entries(member).await).pop(), Some("thread:end"));
+    assert_eq!(kinds(&node.at_rest(member, "thread:end").await).pop(), Some("thread:end"));
 }

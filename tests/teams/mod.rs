@@ -66,7 +66,8 @@ impl Http {
     /// Runs code in a thread, and gives what the model is told.
     async fn ts(&self, thread: &str, code: &str) -> String {
         let invocation = self.order(thread, &format!("ts:{code}")).await;
-        let mut log = self.ended(thread, &invocation, "pathway:complete").await;
+        let ends_it = |entry: &Value| ENDINGS.contains(&kind(entry)) && entry["invocationId"] == invocation;
+        let mut log = self.log_with(thread, "the invocation's ending", ends_it).await;
         log.retain(|entry| entry["invocationId"] == invocation);
         payloads(&log, "tool:result")[0]["content"].as_str().unwrap().to_owned()
     }
@@ -84,15 +85,19 @@ impl Http {
         until("the Council's entries", async || read().await.filter(|entries| entries.len() >= count)).await
     }
 
-    /// A thread's log, once it is idle and has an entry of this type. It waits through an election.
-    async fn at_rest(&self, thread: &str, of_kind: &str) -> Vec<Value> {
+    /// A thread's log, once it has such an entry. It waits through an election.
+    async fn log_with(&self, thread: &str, what: &str, is_wanted: impl Fn(&Value) -> bool) -> Vec<Value> {
         let path = format!("/v1/threads/{thread}/entries?limit=1000");
-        let has_it = async || payloads(self.get(&path).await.body["entries"].as_array()?, of_kind).first().map(drop);
-        until(of_kind, has_it).await;
+        let read = async || Some(self.get(&path).await.body["entries"].as_array()?.clone());
+        until(what, async || read().await.filter(|log| log.iter().any(&is_wanted))).await
+    }
+
+    /// Likewise, once it is idle and has an entry of this type.
+    async fn at_rest(&self, thread: &str, of_kind: &str) -> Vec<Value> {
         let rested = async || {
+            let log = self.log_with(thread, of_kind, |entry| kind(entry) == of_kind).await;
             let idle_at = self.get(&format!("/v1/threads/{thread}/idle")).await.body["seq"].as_u64()?;
-            // A ping may have woken it again.
-            Some(self.entries(thread).await).filter(|log| log.len() as u64 == idle_at)
+            (log.len() as u64 == idle_at).then_some(log)
         };
         let log = until("the thread to rest", rested).await;
         assert_sound(&log);
