@@ -65,10 +65,12 @@ async fn a_body_is_read_as_people_send_it() {
 #[tokio::test]
 async fn ids_keys_and_nesting_pass_at_their_limit_and_not_past_it() {
     let node = Node::start().await;
-    for field in ["id", "name", "group"] {
+    for field in ["id", "name"] {
         node.thread(json!({field: "é".repeat(100)})).await;
         node.post("/v1/threads", json!({field: "é".repeat(100) + "x"})).await.refused(413, "200 bytes");
     }
+    node.thread(json!({"group": "é".repeat(64)})).await;
+    node.post("/v1/threads", json!({"group": "é".repeat(64) + "x"})).await.refused(400, "128 bytes");
     node.get(&format!("/v1/threads/{}/stream", "x".repeat(201))).await.refused(413, "200 bytes");
     node.with_key(&"k".repeat(255)).thread(json!({})).await;
     node.with_key(&"k".repeat(256)).post("/v1/threads", json!({})).await.refused(400, "255 bytes");
