@@ -30,7 +30,7 @@ async fn a_reply_passes_through_its_states_once_for_each_recipient_and_wakes_the
     assert_refused(turn.publish(within(99, reply("green", request))).await, Code::BadRequest, "not in thread_id");
     assert_refused(turn.publish(reply("green", 99)).await, Code::NotFound, "reply_to");
     let (one, other) = tokio::join!(turn.publish(reply("green", request)), turn.publish(reply("green", request)));
-    let (answer, repeat) = if one.is_ok() { (one.unwrap(), other) } else { (other.unwrap(), one) };
+    let (answer, repeat) = if let Ok(answer) = one { (answer, other) } else { (other.unwrap(), one) };
     assert_refused(repeat, Code::Conflict, "already answered");
     assert_eq!((answer.thread_id, answer.reply_to), (request, Some(request)));
     assert_eq!(rig.states(request).await, [Replied, Pending]);

@@ -32,7 +32,7 @@ pub fn routes() -> Router<Service> {
 /// A failure, in OpenAI's form.
 struct Error {
     status: StatusCode,
-    code: Value,
+    code: String,
     message: String,
     param: Option<String>,
 }
@@ -120,7 +120,7 @@ impl Error {
 
 impl From<Refused> for Error {
     fn from(refused: Refused) -> Self {
-        let code = refused.body()["error"]["code"].take();
+        let code = refused.body()["error"]["code"].as_str().unwrap_or_default().to_owned();
         Self { status: refused.status(), code, message: refused.fault.message, param: None }
     }
 }
