@@ -55,7 +55,9 @@ impl Host {
             if let Some([_, generator]) = &self.cores {
                 sched_setaffinity(None, generator)?;
             }
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            // Subscribers are local tasks, of which only a few run at a time. They get a turn after each socket's task,
+            // or what has arrived would wait here and count as the system's latency.
+            let runtime = tokio::runtime::Builder::new_current_thread().event_interval(1).enable_all().build()?;
             tokio::task::LocalSet::new().block_on(&runtime, work())
         };
         std::thread::scope(|scope| scope.spawn(generate).join())

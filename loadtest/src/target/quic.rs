@@ -2,9 +2,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::io;
 use std::ops::Range;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::LazyLock;
 use std::task::{Context, Poll};
 use std::time::{Instant, SystemTime};
 
@@ -16,6 +18,7 @@ use fascicle_wire::api::CreateThread;
 use fascicle_wire::{Batch, Code};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::runtime::{Builder, Runtime};
 
 use super::Nodes;
 use crate::token::{Mould, RECORD_BYTES};
@@ -79,6 +82,14 @@ impl Fascicle {
         Ok(connector.connect(&access).await?)
     }
 
+    /// A connection that does not queue behind the sockets of a large audience. Its thread shares the generator's core.
+    async fn connect_apart(&self) -> Result<Client> {
+        static APART: LazyLock<io::Result<Runtime>> =
+            LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build());
+        let access = self.access.clone();
+        Ok(APART.as_ref()?.spawn(async move { Client::connect(&access).await }).await??)
+    }
+
     pub(super) async fn create_threads(&self, count: u32) -> Result<Vec<String>> {
         let client = self.connect().await?;
         let prefix = format!("loadtest-{:x}", SystemTime::UNIX_EPOCH.elapsed()?.as_nanos());
@@ -123,7 +134,8 @@ impl System for Fascicle {
     }
 
     async fn writer(&self) -> Result<Box<dyn Writer>> {
-        let (client, threads) = (self.connect().await?, self.threads.borrow().clone());
+        let threads = self.threads.borrow().clone();
+        let client = if threads.len() == 1 { self.connect_apart().await? } else { self.connect().await? };
         Ok(Box::new(Appender { client, threads, pending: VecDeque::new() }))
     }
 
