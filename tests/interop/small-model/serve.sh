@@ -36,14 +36,21 @@ start_small_model() {
   MODEL_URL=$SERVER_URL/v1
 }
 
-# start_small_agent [TOML]: starts the model, and a node on $SCRATCH/data whose agent `small` uses it.
+# start_small_agent TOML: starts the model, and a node on $SCRATCH/data whose agent `small` uses it. TOML goes on from
+# the agent's table [engine.body].
 start_small_agent() {
   start_small_model
   mkdir "$SCRATCH/agent"
   cat >"$SCRATCH/agent/agent.toml" <<TOML
 name = "small"
-engine = { provider = "openai", model = "smollm2", base_url = "$MODEL_URL", max_tokens = 100, body = { temperature = 0 } }
-${1:-}
+[engine]
+provider = "openai"
+model = "smollm2"
+base_url = "$MODEL_URL"
+max_tokens = 100
+[engine.body]
+temperature = 0
+$1
 TOML
   "$TARGET/debug/fascicle" serve --data "$SCRATCH/data" --listen 127.0.0.1:0 --agent "$SCRATCH/agent" >"$SCRATCH/node.log" 2>&1 &
   SERVER_PIDS+=($!)
