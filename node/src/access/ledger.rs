@@ -166,6 +166,8 @@ impl Extension for Ledger {
         };
         // Taken before the log is read, so that a call which ends in between is counted in one or the other.
         let budget = self.budget(&token, limit_usd);
+        // The thread's last invocation may have ended, and let go of the budget, with its cost still on the way to the log.
+        invocation.thread().committed().await?;
         budget.catch_up(self.settle(&token).await?);
         let open = Open { thread: invocation.thread().id().to_owned(), invocation: invocation.id().to_owned() };
         let enter = |account: &mut Account| {
