@@ -56,6 +56,7 @@ pub(crate) struct Context {
     pub agents: Arc<dyn Agents>,
     pub options: Options,
     pub runtime: tokio::runtime::Handle,
+    pub started: tokio::time::Instant,
     shards: Weak<Shards>,
 }
 
@@ -85,7 +86,8 @@ impl Actors {
     pub fn new(journal: Arc<dyn Journal>, agents: Arc<dyn Agents>, options: Options) -> Self {
         let runtime = tokio::runtime::Handle::current();
         Self(Arc::new_cyclic(|shards| {
-            let context = Context { journal, agents, options, runtime, shards: shards.clone() };
+            let (started, shards) = (tokio::time::Instant::now(), shards.clone());
+            let context = Context { journal, agents, options, runtime, started, shards };
             Shards { context: Arc::new(context), owned: DashMap::new() }
         }))
     }

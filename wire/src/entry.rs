@@ -66,19 +66,19 @@ impl From<Payload> for NewEntry {
 /// The JSON envelope, on its way out.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Envelope<'a, P> {
+struct Envelope<'a, P> {
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub id: Option<&'a str>,
+    id: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub time: Option<EventTime>,
+    time: Option<EventTime>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub thread_id: Option<&'a str>,
+    thread_id: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub invocation_id: Option<&'a str>,
-    pub r#type: Kind,
-    pub payload: P,
+    invocation_id: Option<&'a str>,
+    r#type: Kind,
+    payload: P,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub billing: Option<&'a Billing>,
+    billing: Option<&'a Billing>,
 }
 
 /// The JSON envelope, on its way in. The payload waits as text until its type is known.

@@ -106,6 +106,20 @@ pub fn write_line(out: &mut Vec<u8>, value: &(impl Serialize + ?Sized)) -> Resul
     value.serialize(&mut serde_json::Serializer::with_formatter(out, OneLine)).map_err(Fault::bad_request)
 }
 
+/// [`write_line`] for text that should be UTF-8. Most needs no escapes, and is only copied.
+#[inline]
+pub(crate) fn write_text(out: &mut Vec<u8>, text: &[u8]) -> Result<(), Fault> {
+    // A fold, since the compiler makes vector instructions of it and not of a search.
+    if !text.iter().fold(true, |plain, byte| plain & (b' '..=b'~').contains(byte) & (*byte != b'"') & (*byte != b'\\'))
+    {
+        return write_line(out, str::from_utf8(text).map_err(Fault::bad_request)?);
+    }
+    out.push(b'"');
+    out.extend_from_slice(text);
+    out.push(b'"');
+    Ok(())
+}
+
 /// [`write_line`], as a string with no line end.
 pub fn to_line(value: &(impl Serialize + ?Sized)) -> Result<String, Fault> {
     let mut out = Vec::new();

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Batch, BatchBuilder, Record, Run};
+use crate::{Batch, BatchBuilder, Kind, Record, Run};
 
 /// The shape in which entries are shown.
 #[derive(
@@ -84,11 +84,18 @@ impl Filter {
     fn redact(&self, run: &Run) -> Vec<Run> {
         let mut stretches: Vec<(u64, BatchBuilder)> = Vec::new();
         for (seq, record) in run.iter().filter(|(_, record)| self.keeps(record)) {
-            let Some(entry) = record.to_new_entry().ok().and_then(|entry| entry.into_conversation()) else { continue };
+            let is_plain = record.kind() == Some(Kind::MessageDelta) && !record.has_billing();
+            let redacted = (!is_plain).then(|| record.to_new_entry().ok()?.into_conversation());
+            if matches!(redacted, Some(None)) {
+                continue;
+            }
             let (first, mut batch) = stretches
                 .pop_if(|(first, batch)| *first + u64::from(batch.count()) == seq)
                 .unwrap_or((seq, BatchBuilder::default()));
-            batch.push(&entry, record.ms()).expect("its ids came from a record");
+            match redacted.flatten() {
+                Some(entry) => batch.push(&entry, record.ms()).expect("its ids came from a record"),
+                None => batch.push_record(&record),
+            }
             stretches.push((first, batch));
         }
         stretches.into_iter().map(|(first, batch)| Run { first, batch: batch.finish() }).collect()

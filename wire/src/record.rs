@@ -8,12 +8,8 @@
 //! filter entries without opening an archive, and so that a 20-byte delta takes 40 bytes. `seq` and the thread's id are
 //! not stored: they follow from where the record stands.
 
-use std::borrow::Cow;
-
 use rkyv::Archived;
-use serde::Serialize;
 
-use crate::entry::Envelope;
 use crate::payload::{Billing, Text};
 use crate::{Code, Entry, EventTime, Fault, Kind, NewEntry, Payload, PayloadRef, archive, json};
 
@@ -129,27 +125,34 @@ impl<'a> Record<'a> {
         Ok(Entry { id, time, thread_id: thread_id.to_owned(), invocation_id, payload, billing })
     }
 
-    /// Appends the entry's JSON, as [`json::write_line`] does. A delta is written without being copied out.
+    /// Appends the entry's JSON, as [`json::write_line`] does. A delta, which most entries are, takes a shorter way.
     pub fn write_json(&self, out: &mut Vec<u8>, thread_id: &str, seq: u64) -> Result<(), Fault> {
-        #[derive(Serialize)]
-        struct BorrowedText<'a> {
-            content: &'a str,
-        }
         let fields = self.fields()?;
         let (Some(content), None) = (self.delta()?, fields.billing) else {
             return json::write_line(out, &self.to_entry(thread_id, seq)?);
         };
-        let id = label(fields.id)?.map_or_else(|| default_id(seq).into(), Cow::Borrowed);
-        let envelope = Envelope {
-            id: Some(&id),
-            time: Some(EventTime { ms: self.ms(), seq }),
-            thread_id: Some(thread_id),
-            invocation_id: label(fields.invocation)?,
-            r#type: self.known_kind()?,
-            payload: BorrowedText { content },
-            billing: None,
-        };
-        json::write_line(out, &envelope)
+        let mut digits = itoa::Buffer::new();
+        out.extend_from_slice(br#"{"id":"#);
+        match fields.id {
+            [] => [b"\"seq-", digits.format(seq).as_bytes(), b"\""].iter().for_each(|part| out.extend_from_slice(part)),
+            id => json::write_text(out, id)?,
+        }
+        out.extend_from_slice(br#","time":{"ms":"#);
+        out.extend_from_slice(digits.format(self.ms()).as_bytes());
+        out.extend_from_slice(br#","seq":"#);
+        out.extend_from_slice(digits.format(seq).as_bytes());
+        out.extend_from_slice(br#"},"threadId":"#);
+        json::write_text(out, thread_id.as_bytes())?;
+        if !fields.invocation.is_empty() {
+            out.extend_from_slice(br#","invocationId":"#);
+            json::write_text(out, fields.invocation)?;
+        }
+        out.extend_from_slice(br#","type":""#);
+        out.extend_from_slice(self.known_kind()?.name().as_bytes());
+        out.extend_from_slice(br#"","payload":{"content":"#);
+        json::write_text(out, content.as_bytes())?;
+        out.extend_from_slice(b"}}");
+        Ok(())
     }
 
     /// Checks a record from outside. It passes only if it has a JSON form that means the same.

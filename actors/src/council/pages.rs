@@ -3,6 +3,7 @@
 use fascicle_wire::journal::{Read, Slice, Table};
 use fascicle_wire::payload::{AuthorKind, CouncilEntry, CouncilKind, Custom};
 use fascicle_wire::{Code, Entry, Fault, Filter, Json, Payload};
+use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +15,8 @@ const PAGE_ENTRIES: u32 = 50;
 const PAGE_BYTES: usize = 256 << 10;
 /// What a page's JSON takes around its entries.
 const FRAME_BYTES: usize = 1024;
+/// Entries that stand no further apart than this are fetched with one read.
+const NEAR_ENTRIES: u64 = 64;
 pub(super) const CONCURRENT_READS: usize = 64;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -149,30 +152,47 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// The publications among the next `count` entries of the log, and the cursor if more follow.
-    async fn publications(self, after: u64, count: usize) -> Result<(Vec<CouncilEntry>, Option<u64>), Fault> {
+    /// The publications among the next `count` entries of the log whose ids are `wanted`, and the cursor if more follow.
+    async fn publications(
+        self,
+        after: u64,
+        count: usize,
+        wanted: impl Fn(u64) -> bool,
+    ) -> Result<(Vec<CouncilEntry>, Option<u64>), Fault> {
         let (slice, mut found) = (self.slice(self.notes.thread, after, count).await?, Vec::new());
-        for (_, record) in slice.runs.iter().flat_map(|run| run.iter()) {
+        for (_, record) in slice.runs.iter().flat_map(|run| run.iter()).filter(|(seq, _)| wanted(*seq)) {
             if let Payload::CouncilEntry(entry) = record.to_new_entry()?.payload {
                 found.push(entry);
             }
         }
-        let found = stream::iter(found).map(|entry| self.with_replies(entry)).buffered(CONCURRENT_READS);
-        Ok((found.try_collect().await?, (slice.through < slice.head).then_some(slice.through)))
+        try_join_all(found.iter_mut().filter(|entry| entry.reply_required).map(|entry| self.add_replies(entry)))
+            .await?;
+        Ok((found, (slice.through < slice.head).then_some(slice.through)))
     }
 
-    async fn with_replies(self, mut entry: CouncilEntry) -> Result<CouncilEntry, Fault> {
-        if entry.reply_required {
-            let replies = self.notes.page(&index::replies(entry.entry_id), "", entry.ping.len()).await?;
-            entry.replies = Some(replies.into_iter().map(|(_, reply)| reply).collect());
-        }
-        Ok(entry)
+    async fn add_replies(self, entry: &mut CouncilEntry) -> Result<(), Fault> {
+        let replies = self.notes.page(&index::replies(entry.entry_id), "", entry.ping.len()).await?;
+        entry.replies = Some(replies.into_iter().map(|(_, reply)| reply).collect());
+        Ok(())
     }
 
     pub async fn get(self, entry_id: u64) -> Result<CouncilEntry, Fault> {
         let before = entry_id.checked_sub(1).ok_or_else(|| Fault::bad_request("an entry_id is positive"))?;
-        let found = self.publications(before, 1).await?.0.into_iter().find(|entry| entry.entry_id == entry_id);
+        let found = self.publications(before, 1, |id| id == entry_id).await?.0.pop();
         found.ok_or_else(|| Fault::new(Code::NotFound, format_args!("the group has no entry {entry_id}")))
+    }
+
+    /// The entries with these `ids`, which are near one another, or the first of them that overfill a page.
+    async fn get_all(self, mut ids: &[u64]) -> Result<Vec<CouncilEntry>, Fault> {
+        let (mut entries, mut bytes) = (Vec::new(), 0);
+        while let Some((first, last)) = ids.first().zip(ids.last()).filter(|_| bytes <= PAGE_BYTES) {
+            let wanted = |id| ids.binary_search(&id).is_ok();
+            let (found, cursor) = self.publications(first - 1, (last - first + 1) as usize, wanted).await?;
+            ids = &ids[ids.partition_point(|id| cursor.is_none_or(|cursor| *id <= cursor))..];
+            bytes += found.iter().map(|entry| entry.content.len()).sum::<usize>();
+            entries.extend(found);
+        }
+        Ok(entries)
     }
 
     pub async fn root(self, thread_id: u64) -> Result<ThreadRoot, Fault> {
@@ -191,7 +211,7 @@ impl<'a> Reader<'a> {
                 let mut cursor = Some(filling.page.after);
                 while let Some(after) = cursor.filter(|_| !filling.page.has_more) {
                     let found;
-                    (found, cursor) = self.publications(after, filling.limit + 1).await?;
+                    (found, cursor) = self.publications(after, filling.limit + 1, |_| true).await?;
                     found.into_iter().all(|entry| filling.push(entry.entry_id, entry));
                 }
             }
@@ -207,9 +227,10 @@ impl<'a> Reader<'a> {
         let later = later.iter().map(|(id, ())| index::parse_id(id));
         let ids: Vec<_> =
             (after < thread_id).then_some(Ok(thread_id)).into_iter().chain(later).collect::<Result<_, _>>()?;
-        let mut entries = stream::iter(ids).map(|id| self.get(id)).buffered(CONCURRENT_READS);
-        while let Some(entry) = entries.try_next().await?
-            && filling.push(entry.entry_id, entry)
+        let stretches: Vec<_> = ids.chunk_by(|a, b| b - a <= NEAR_ENTRIES).map(|ids| self.get_all(ids)).collect();
+        let mut stretches = stream::iter(stretches).buffered(CONCURRENT_READS);
+        while let Some(entries) = stretches.try_next().await?
+            && entries.into_iter().all(|entry| filling.push(entry.entry_id, entry))
         {}
         Ok(())
     }

@@ -36,6 +36,8 @@ pub(crate) struct Writer {
     /// When a write may next carry nothing but a delta.
     window_end: Instant,
     has_delta: bool,
+    /// Whether a delta has had to wait for the window's end.
+    is_streaming: bool,
 }
 
 struct Held {
@@ -76,6 +78,7 @@ impl Writer {
             window,
             window_end: Instant::now(),
             has_delta: false,
+            is_streaming: false,
         }
     }
 
@@ -184,6 +187,7 @@ impl Writer {
     pub fn flush_or_hold(&mut self) -> Option<Instant> {
         let only_held = self.held.is_some() && self.staged.is_empty() && self.notes.is_empty();
         if only_held && Instant::now() < self.window_end && !self.is_broken() {
+            self.is_streaming = true;
             return Some(self.window_end);
         }
         self.flush();
@@ -208,10 +212,19 @@ impl Writer {
         self.flush();
     }
 
+    /// A steady stream's window is cut short once, so that from then on it ends with those of all other such streams.
+    /// Their deltas then share proposals, syncs and packets.
+    fn start_window(&mut self) {
+        let now = Instant::now();
+        let is_steady = take(&mut self.is_streaming) && now >= self.window_end;
+        let past_ns = (now - self.shard.context.started).as_nanos().checked_rem(self.window.as_nanos());
+        self.window_end = now + self.window - Duration::from_nanos(past_ns.filter(|_| is_steady).unwrap_or(0) as u64);
+    }
+
     fn submit(&mut self, action: Action) {
         self.release_held();
         if take(&mut self.has_delta) {
-            self.window_end = Instant::now() + self.window;
+            self.start_window();
         }
         let write = Write {
             thread: self.thread.clone(),

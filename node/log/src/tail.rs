@@ -18,6 +18,8 @@ use parking_lot::Mutex;
 
 /// The most that one tail keeps, however few there are.
 const MAX_TAIL_BYTES: usize = 4 << 20;
+/// What a tail keeps for each of its readers while they are all at the head, when it serves only those who join.
+const KEPT_PER_READER_BYTES: usize = 1 << 10;
 /// Small commits are joined up to this size while nobody reads them.
 const SEGMENT_BYTES: usize = 32 << 10;
 /// What a segment costs beside its entries.
@@ -96,6 +98,7 @@ struct State {
     segments: VecDeque<Arc<Segment>>,
     segment_bytes: usize,
     open: BatchBuilder,
+    readers: usize,
     waiting: HashMap<u64, Waker>,
 }
 
@@ -130,6 +133,9 @@ impl Tail {
             if last <= state.head {
                 return;
             }
+            if state.readers > 0 && state.waiting.len() == state.readers {
+                state.trim(state.readers * KEPT_PER_READER_BYTES);
+            }
             let fits = batch.bytes().len() <= share_bytes;
             if first != state.head + 1 || !fits {
                 state.forget();
@@ -142,11 +148,7 @@ impl Tail {
             if state.open.bytes().len() >= SEGMENT_BYTES.min(share_bytes) {
                 state.seal();
             }
-            while state.segment_bytes > share_bytes
-                && let Some(oldest) = state.segments.pop_front()
-            {
-                state.segment_bytes -= oldest.cost_bytes();
-            }
+            state.trim(share_bytes);
         });
     }
 
@@ -187,6 +189,14 @@ impl Drop for Tail {
 impl State {
     fn forget(&mut self) {
         (self.segments, self.segment_bytes, self.open) = Default::default();
+    }
+
+    fn trim(&mut self, kept_bytes: usize) {
+        while self.segment_bytes > kept_bytes
+            && let Some(oldest) = self.segments.pop_front()
+        {
+            self.segment_bytes -= oldest.cost_bytes();
+        }
     }
 
     fn seal(&mut self) {
@@ -246,6 +256,7 @@ pub struct Watch {
 
 impl Watch {
     fn new(tail: Arc<Tail>) -> Self {
+        tail.state.lock().readers += 1;
         Self { id: tail.next_watch.fetch_add(1, Relaxed), tail }
     }
 
@@ -309,7 +320,9 @@ impl Clone for Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        self.tail.state.lock().waiting.remove(&self.id);
+        let mut state = self.tail.state.lock();
+        state.readers -= 1;
+        state.waiting.remove(&self.id);
     }
 }
 
@@ -357,6 +370,23 @@ mod tests {
         assert!((1..=2 * 10_000 / 38).contains(&kept), "{kept} entries are kept");
         drop(watches);
         assert_eq!((tails.watched_threads(), tails.all().len()), (0, 0));
+    }
+
+    #[test]
+    fn a_tail_keeps_little_unless_a_reader_lags() {
+        let tails = Tails::new(1 << 20);
+        let live = tails.watch("t");
+        let stream = |heads: std::ops::Range<u64>| {
+            for head in heads {
+                live.tail().publish(head + 1, &batch(1));
+                assert_eq!(read(&live, head), (vec![head + 1], Position::Live));
+            }
+        };
+        stream(0..100);
+        let lagging = tails.watch("t");
+        assert_eq!(read(&lagging, 50).1, Position::Behind);
+        stream(100..200);
+        assert_eq!(read(&lagging, 100), ((101..=200).collect(), Position::Live));
     }
 
     #[test]

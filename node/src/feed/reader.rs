@@ -16,9 +16,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::render::{self, Framing, Renderer};
 
 /// The most that a reader takes from history at once, and so about the most that it holds.
-const HISTORY_BYTES: u32 = 112 << 10;
-/// Text is about four times the size of the records that it is made from.
-const TEXT_SOURCE_BYTES: usize = 32 << 10;
+const HISTORY_BYTES: u32 = 136 << 10;
+/// One chunk of history. Text is about four times the size of the records that it is made from.
+const TEXT_SOURCE_BYTES: usize = 68 << 10;
 
 /// What follows the segments that a reader has just given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

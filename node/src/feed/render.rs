@@ -35,12 +35,16 @@ impl Framing {
         (seq, index): (u64, Option<usize>),
         value: impl FnOnce(&mut Vec<u8>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        match (self, index) {
-            (Self::Sse, None) => write!(out, "id: {seq}\ndata: "),
-            (Self::Sse, Some(index)) => write!(out, "id: {seq}.{index}\ndata: "),
-            _ => Ok(()),
+        if self == Self::Sse {
+            let mut digits = itoa::Buffer::new();
+            out.extend_from_slice(b"id: ");
+            out.extend_from_slice(digits.format(seq).as_bytes());
+            if let Some(index) = index {
+                out.push(b'.');
+                out.extend_from_slice(digits.format(index).as_bytes());
+            }
+            out.extend_from_slice(b"\ndata: ");
         }
-        .map_err(Fault::internal)?;
         value(out)?;
         out.extend_from_slice(match self {
             Self::Sse => b"\n\n",
@@ -118,7 +122,7 @@ impl Renderer<'_> {
 
     async fn render_and_keep(&self, segment: &Segment, form: u64) -> Result<(Bytes, Option<u64>), Fault> {
         let source_bytes = segment.run.batch.bytes().len();
-        let mut text = Vec::with_capacity(4 * source_bytes.min(64 << 10));
+        let mut text = Vec::with_capacity(5 * source_bytes.min(68 << 10));
         let cut = self.render(std::slice::from_ref(&segment.run), &mut text).await?;
         let text = Bytes::from(text);
         // The tail's budget counts records, so it keeps no text that is out of proportion to them.

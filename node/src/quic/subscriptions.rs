@@ -186,6 +186,7 @@ fn write_runs<T>(id: u64, items: &[T], run: impl Fn(&T) -> &Run, out: &mut Vec<u
     for stretch in items.chunk_by(|a, b| run(a).last() + 1 == run(b).first) {
         let (first, through) = (run(&stretch[0]).first, run(&stretch[stretch.len() - 1]).last());
         Entries { id, first, count: (through + 1 - first) as u32, through }.write_with(out, |out| {
+            out.reserve(stretch.iter().map(|item| run(item).batch.bytes().len()).sum());
             for bytes in stretch.iter().map(|item| run(item).batch.bytes()) {
                 out.extend_from_slice(bytes);
                 body_bytes += bytes.len() as i64;

@@ -154,11 +154,9 @@ impl Exchange {
         if !fault.code.is_transient() || fault.code == Code::RateLimited {
             return self.fail(id, fault);
         }
-        if self.appends.contains(id) {
-            self.appends.hold(id);
-        } else if let Some(call) = self.calls.get_mut(&id) {
+        if let Some(call) = self.calls.get_mut(&id) {
             call.sent = false;
-        } else {
+        } else if !self.appends.hold(id) {
             self.with_feed(id, |feed| feed.sent = false);
         }
         if fault.code != Code::Busy {

@@ -11,8 +11,8 @@ use quinn_proto::{ConnectionError, Dir, Event, ReadError, StreamEvent, StreamId,
 use crate::settings::{PROBE_AFTER, RECEIVE_WINDOW_BYTES, SEND_WINDOW_BYTES};
 use crate::{Session, Turn};
 
-/// What one connection may write before the others get their turn: two full system calls.
-const TURN_BYTES: usize = 120 << 10;
+/// What one connection may write before the others get their turn: about two full system calls.
+const TURN_BYTES: usize = 136 << 10;
 
 /// Buffers that all of a pump's connections share.
 #[derive(Default)]
@@ -116,7 +116,7 @@ impl<S: Session> Connection<S> {
         if !output.is_empty() {
             assert!(room > 0, "a session writes only when it has room");
             // One chunk for the whole turn: QUIC scans its unacknowledged chunks for every packet.
-            self.unsent = if output.len() > 2 * TURN_BYTES {
+            self.unsent = if output.len() > TURN_BYTES / 2 && output.len() > output.capacity() / 2 {
                 std::mem::take(output).into()
             } else {
                 Bytes::copy_from_slice(output)

@@ -16,6 +16,7 @@ use fascicle_wire::Fault;
 use futures_util::task::AtomicWaker;
 use quinn_proto::{ClientConfig, ConnectionHandle, DatagramEvent, Endpoint, EndpointConfig, Incoming, ServerConfig};
 use quinn_udp::BATCH_SIZE;
+use tokio::runtime::Handle;
 use tokio::time::Sleep;
 
 use crate::Session;
@@ -61,6 +62,38 @@ struct Inbox {
     woken: SegQueue<ConnectionHandle>,
     stopped: AtomicBool,
     pump: AtomicWaker,
+    /// The pump waits, and nobody is about to wake it.
+    asleep: AtomicBool,
+    /// Only a node can count on its runtimes to go on running.
+    is_node: bool,
+}
+
+impl Inbox {
+    /// In a node, the runtime that has news first finishes what else is ready. One round of commits then makes one
+    /// packet for each connection, rather than one for each shard.
+    fn rouse(self: &Arc<Self>) {
+        if !self.asleep.swap(false, Ordering::AcqRel) {
+            return;
+        }
+        let alarm = Alarm(self.clone());
+        if self.is_node
+            && let Ok(runtime) = Handle::try_current()
+        {
+            runtime.spawn(async {
+                tokio::task::yield_now().await;
+                drop(alarm);
+            });
+        }
+    }
+}
+
+/// Wakes the pump when it is dropped.
+struct Alarm(Arc<Inbox>);
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        self.0.pump.wake();
+    }
 }
 
 /// A session's waker.
@@ -78,7 +111,7 @@ impl Wake for Signal {
     fn wake_by_ref(self: &Arc<Self>) {
         if !self.queued.swap(true, Ordering::AcqRel) {
             self.inbox.woken.push(self.handle);
-            self.inbox.pump.wake();
+            self.inbox.rouse();
         }
     }
 }
@@ -93,7 +126,8 @@ impl<S: Session> Pump<S> {
         let config =
             acceptor.as_ref().map_or_else(EndpointConfig::default, |acceptor| settings::endpoint(&acceptor.secret));
         let server = acceptor.as_ref().map(|acceptor| Arc::new(acceptor.config.clone()));
-        let handle = Self { inbox: Arc::default(), dials: Arc::default() };
+        let inbox = Arc::new(Inbox { is_node: acceptor.is_some(), ..Inbox::default() });
+        let handle = Self { inbox, dials: Arc::default() };
         let driver = Driver {
             endpoint: Endpoint::new(Arc::new(config), server, !socket.may_fragment(), None),
             socket,
@@ -201,8 +235,9 @@ impl<S: Session> Driver<S> {
         if let Some(deadline) = deadline.filter(|deadline| sleep.is_elapsed() || *deadline < sleep.deadline()) {
             sleep.as_mut().reset(deadline);
         }
-        poll_fn(|cx| {
+        let woken = poll_fn(|cx| {
             self.inbox.pump.register(cx.waker());
+            self.inbox.asleep.swap(true, Ordering::AcqRel);
             if let Poll::Ready(messages) = self.socket.poll_receive(cx) {
                 return Poll::Ready(messages);
             }
@@ -213,8 +248,10 @@ impl<S: Session> Driver<S> {
             } else {
                 Poll::Pending
             }
-        })
-        .await
+        });
+        let messages = woken.await;
+        self.inbox.asleep.store(false, Ordering::Release);
+        messages
     }
 
     async fn receive(&mut self, messages: usize) {

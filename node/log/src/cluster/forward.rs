@@ -1,7 +1,7 @@
 //! Writes for shards that another node owns.
 //!
 //! Each shard has one batch in flight, and what arrives meanwhile is the next. That keeps the order of writes through
-//! any change of owner, and makes batches grow with the load.
+//! any change of owner. Under load the batches leave in rounds, as proposals do.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,13 +21,11 @@ use super::request::Request;
 use super::route::OWNER_WITHIN;
 use crate::limits::check_write;
 use crate::peer::Lane;
-use crate::propose::Done;
+use crate::propose::{Done, Load, Pace};
 use crate::raft::{NodeId, ShardId};
 
 /// A batch takes no further write past this size.
 const BATCH_BYTES: usize = 1 << 20;
-/// Past this, for all shards together, writes are refused as busy.
-const WAITING_BYTES: usize = 64 << 20;
 /// What a waiting write costs beside its entries.
 const WRITE_OVERHEAD_BYTES: usize = 256;
 
@@ -35,7 +33,7 @@ type Outcome = Result<Written, Fault>;
 
 pub(super) struct Forwarding {
     shards: Vec<Outbox>,
-    bytes: Arc<AtomicUsize>,
+    pace: Pace,
 }
 
 #[derive(Default)]
@@ -51,7 +49,8 @@ struct Caller {
     done: Option<Done>,
     deadline: Instant,
     cost_bytes: usize,
-    budget: Arc<AtomicUsize>,
+    /// The round in which it arrived.
+    round: u64,
 }
 
 impl Caller {
@@ -64,7 +63,6 @@ impl Caller {
 
 impl Drop for Caller {
     fn drop(&mut self) {
-        self.budget.fetch_sub(self.cost_bytes, Relaxed);
         if let Some(done) = self.done.take() {
             done(Err(Fault::unavailable("the node stopped during the write, which may or may not be stored")));
         }
@@ -73,7 +71,7 @@ impl Drop for Caller {
 
 impl Forwarding {
     pub fn new(shards: u16) -> Self {
-        Self { shards: (0..shards).map(|_| Outbox::default()).collect(), bytes: Arc::default() }
+        Self { shards: (0..shards).map(|_| Outbox::default()).collect(), pace: Pace::default() }
     }
 
     /// Answers what still waits.
@@ -99,8 +97,8 @@ impl Cluster {
         if self.stopped.is_cancelled() {
             return done(Err(Fault::unavailable("the node is stopping")));
         }
-        let budget = self.forwarding.bytes.clone();
-        if budget.load(Relaxed) >= WAITING_BYTES {
+        let pace = &self.forwarding.pace;
+        if pace.is_overloaded() {
             return done(Err(Fault::new(Code::Busy, "too many writes wait for other nodes; slow down and try again")));
         }
         let cost_bytes = match check_write(&write) {
@@ -108,28 +106,30 @@ impl Cluster {
             Err(fault) => return done(Err(fault)),
         };
         let outbox = &self.forwarding.shards[usize::from(shard)];
-        budget.fetch_add(cost_bytes, Relaxed);
-        let caller = Caller { done: Some(done), deadline: Instant::now() + OWNER_WITHIN, cost_bytes, budget };
+        let (deadline, round) = (Instant::now() + OWNER_WITHIN, pace.round());
+        let caller = Caller { done: Some(done), deadline, cost_bytes, round };
         outbox.unanswered.fetch_add(1, AcqRel);
         let mut waiting = outbox.waiting.lock();
         waiting.push_back((write, caller));
+        pace.arrive(cost_bytes);
         if waiting.len() == 1 {
             outbox.arrived.notify_one();
         }
     }
 
     pub(super) async fn send_forwarded(self: Arc<Self>, shard: ShardId) {
-        let outbox = &self.forwarding.shards[usize::from(shard)];
+        let (outbox, pace) = (&self.forwarding.shards[usize::from(shard)], &self.forwarding.pace);
         loop {
-            let first_deadline = outbox.waiting.lock().front().map(|(_, caller)| caller.deadline);
-            let Some(deadline) = first_deadline else {
-                outbox.arrived.notified().await;
+            let round = pace.round();
+            let Some(deadline) = outbox.due(pace) else {
+                pace.wait(round, &outbox.arrived).await;
                 continue;
             };
             // A write that has waited behind others still gets the time that a handover takes.
             let owner = self.await_owner(shard, deadline.max(Instant::now() + OWNER_WITHIN / 8)).await;
             let (writes, callers) = outbox.next_batch();
-            let count = writes.len();
+            let load = Load { writes: writes.len(), bytes: callers.iter().map(|caller| caller.cost_bytes).sum() };
+            pace.depart(load);
             let again = match owner {
                 Ok(owner) if owner == self.me => self.submit_here(shard, writes, callers),
                 Ok(owner) => self.submit_there(shard, owner, writes, callers).await,
@@ -138,8 +138,10 @@ impl Cluster {
                     Vec::new()
                 }
             };
-            outbox.unanswered.fetch_sub(count - again.len(), AcqRel);
+            pace.answer(load);
+            outbox.unanswered.fetch_sub(load.writes - again.len(), AcqRel);
             if !again.is_empty() {
+                again.iter().for_each(|(_, caller)| pace.arrive(caller.cost_bytes));
                 again.into_iter().rev().for_each(|write| outbox.waiting.lock().push_front(write));
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
@@ -216,6 +218,13 @@ impl Cluster {
 }
 
 impl Outbox {
+    /// The deadline of the first write, if that may leave.
+    fn due(&self, pace: &Pace) -> Option<Instant> {
+        let waiting = self.waiting.lock();
+        let (_, first) = waiting.front()?;
+        pace.lets_go(first.round, Load { writes: 1, bytes: first.cost_bytes }).then_some(first.deadline)
+    }
+
     fn next_batch(&self) -> (Vec<Write>, Vec<Caller>) {
         let (mut waiting, mut bytes) = (self.waiting.lock(), 0);
         let fits = |(_, caller): &&(Write, Caller)| {

@@ -27,7 +27,13 @@ impl OpenChunk {
     /// Adds the `count` records that follow `head`.
     #[inline]
     pub fn append(&mut self, id: &[u8], head: u64, records: &[u8], count: u32, rows: &mut Rows) {
-        if self.records.len() + records.len() < CHUNK_BYTES {
+        let needed = self.records.len() + records.len();
+        if needed < CHUNK_BYTES {
+            if needed > self.records.capacity() {
+                // By a random step. Threads that stream at one rate would all double at once, and stall the node.
+                let room = (needed + fastrand::usize(needed / 4..=needed)).min(CHUNK_BYTES + records.len());
+                self.records.reserve_exact(room - self.records.len());
+            }
             self.records.extend_from_slice(records);
             self.count += count;
             return;

@@ -241,7 +241,7 @@ impl Page<'_> {
             }
         }
         // A long read ends between chunks, so that the next does not fetch the same chunk again.
-        let is_long = self.bytes >= 2 * CHUNK_BYTES && self.bytes + CHUNK_BYTES > *max_bytes as usize;
+        let is_long = self.bytes >= CHUNK_BYTES / 2 && self.bytes + CHUNK_BYTES > *max_bytes as usize;
         self.full = filter.keeps_all() && (self.entries == *max_entries || is_long);
     }
 }

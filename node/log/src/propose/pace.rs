@@ -2,106 +2,197 @@
 //!
 //! A proposal costs about as much as a hundred writes in it, so a busy node must not send one for every few. Proposals
 //! draw on a budget of time. While it lasts they leave at once, so an idle node waits on no timer. When it is spent a
-//! gate closes until the budget is back, or until enough has gathered, and then all shards leave together.
+//! gate closes, and the shards leave together, in rounds. A round ends after a few milliseconds, or as soon as nearly as
+//! many writes wait as were unanswered in the round before: callers that await their answers have nothing more to send.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
-/// The longest that a write waits at the gate.
+/// Also the shortest time that a round is given.
 const BUDGET: Duration = Duration::from_millis(2);
-/// What one proposal takes of the budget. It allows a round of the default twelve shards.
-const COST: Duration = Duration::from_micros(170);
-/// The gate opens early once this much waits, which is about 1,300 small appends.
-const GATHERED_BYTES: usize = 192 << 10;
+/// With this many proposals in quick succession the gate closes, and after a round of fewer writes it opens.
+const BUDGET_PROPOSALS: u32 = 12;
+/// A round is given this much longer for each write of the last, since a node that busy has no time for small ones.
+const TIME_PER_WRITE: Duration = Duration::from_micros(2);
+const LONGEST_ROUND: Duration = Duration::from_millis(8);
+/// A proposal of this size has nothing to gain from waiting.
+const WORTHWHILE_BYTES: usize = 128 << 10;
 /// Writes without a fence are refused while this much is unanswered.
 const MAX_UNANSWERED_BYTES: usize = 64 << 20;
 
+#[derive(Default)]
 pub struct Pace {
-    /// Running totals, so that a write costs one atomic addition.
-    arrived_bytes: AtomicUsize,
-    departed_bytes: AtomicUsize,
-    answered_bytes: AtomicUsize,
+    unanswered_bytes: AtomicUsize,
+    waiting_writes: AtomicUsize,
+    /// The number of waiting writes that ends the round, or 0 while the gate is open.
+    expected_writes: AtomicUsize,
+    round: AtomicU64,
     gate: Mutex<Gate>,
-    opened: Notify,
+    next_round: Notify,
 }
 
+#[derive(Default)]
 struct Gate {
     /// When the whole budget is back.
-    repaid: Instant,
-    closed: bool,
+    repaid: Option<Instant>,
+    /// When the round ends at the latest. The gate is open without one.
+    deadline: Option<Instant>,
+    flying_writes: usize,
+    /// The most that were unanswered at once in this round.
+    peak_writes: usize,
 }
 
-impl Default for Pace {
-    fn default() -> Self {
-        let (arrived_bytes, departed_bytes, answered_bytes, opened) = Default::default();
-        let gate = Mutex::new(Gate { repaid: Instant::now(), closed: false });
-        Self { arrived_bytes, departed_bytes, answered_bytes, gate, opened }
-    }
+/// What some writes weigh together.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    pub writes: usize,
+    pub bytes: usize,
 }
 
 impl Pace {
     #[inline]
     pub fn is_overloaded(&self) -> bool {
-        self.since(&self.answered_bytes) >= MAX_UNANSWERED_BYTES
+        self.unanswered_bytes.load(Relaxed) >= MAX_UNANSWERED_BYTES
+    }
+
+    #[inline]
+    pub fn round(&self) -> u64 {
+        self.round.load(Relaxed)
     }
 
     #[inline]
     pub fn arrive(&self, bytes: usize) {
-        let departed = self.departed_bytes.load(Relaxed);
-        let waiting = self.arrived_bytes.fetch_add(bytes, Relaxed).wrapping_sub(departed);
-        if waiting < GATHERED_BYTES && waiting + bytes >= GATHERED_BYTES {
-            self.open();
+        self.unanswered_bytes.fetch_add(bytes, Relaxed);
+        if self.waiting_writes.fetch_add(1, Relaxed) + 1 == self.expected_writes.load(Relaxed) {
+            self.end_round(self.round());
         }
     }
 
-    /// Waits while the gate is closed.
-    pub async fn pass(&self) {
-        let opened = self.opened.notified();
-        let repaid = match &*self.gate.lock() {
-            Gate { closed: true, repaid } => *repaid,
-            Gate { closed: false, .. } => return,
+    /// Whether `load`, whose first write arrived in `round`, may leave.
+    pub fn lets_go(&self, round: u64, load: Load) -> bool {
+        round < self.round() || load.bytes >= WORTHWHILE_BYTES || self.gate.lock().deadline.is_none()
+    }
+
+    /// Waits for the end of `round`, or while the gate is open for an `arrival`. So a write behind the gate wakes nobody.
+    pub async fn wait(&self, round: u64, arrival: &Notify) {
+        let next_round = self.next_round.notified();
+        let deadline = match self.gate.lock() {
+            gate if self.round() == round => gate.deadline,
+            _ => return,
         };
-        if Instant::now() < repaid
-            && self.since(&self.departed_bytes) < GATHERED_BYTES
-            && tokio::time::timeout_at(repaid, opened).await.is_ok()
-        {
-            return;
-        }
-        if self.gate.lock().repaid == repaid {
-            self.open();
+        match deadline {
+            None => arrival.notified().await,
+            Some(deadline) if Instant::now() < deadline && timeout_at(deadline, next_round).await.is_ok() => {}
+            Some(_) => self.end_round(round),
         }
     }
 
-    pub fn depart(&self, bytes: usize, writes: usize) {
-        self.departed_bytes.fetch_add(bytes, Relaxed);
+    pub fn depart(&self, load: Load) {
+        let mut gate = self.gate.lock();
+        let unanswered = self.waiting_writes.fetch_sub(load.writes, Relaxed) + gate.flying_writes;
+        gate.flying_writes += load.writes;
         // A caller that waits for each answer before its next write has nothing to gather with.
-        if writes == 1 && self.since(&self.answered_bytes) == bytes {
+        if gate.deadline.is_none() && unanswered > 1 && load.bytes < WORTHWHILE_BYTES {
+            let now = Instant::now();
+            let repaid = gate.repaid.map_or(now, |repaid| repaid.max(now)) + BUDGET / BUDGET_PROPOSALS;
+            gate.repaid = Some(repaid);
+            if repaid >= now + BUDGET {
+                self.start_round(&mut gate, 0);
+            }
+        }
+    }
+
+    pub fn answer(&self, load: Load) {
+        self.unanswered_bytes.fetch_sub(load.bytes, Relaxed);
+        let mut gate = self.gate.lock();
+        self.note_peak(&mut gate);
+        gate.flying_writes -= load.writes;
+    }
+
+    fn end_round(&self, round: u64) {
+        let mut gate = self.gate.lock();
+        if self.round() != round {
             return;
         }
-        let (mut gate, now) = (self.gate.lock(), Instant::now());
-        if !gate.closed {
-            gate.repaid = (gate.repaid.max(now) + COST).min(now + BUDGET);
-            gate.closed = gate.repaid + COST > now + BUDGET;
+        self.round.store(round + 1, Relaxed);
+        match self.waiting_writes.load(Relaxed) {
+            writes if writes >= BUDGET_PROPOSALS as usize => self.start_round(&mut gate, writes),
+            _ => {
+                *gate = Gate { flying_writes: gate.flying_writes, ..Gate::default() };
+                self.expected_writes.store(0, Relaxed);
+            }
+        }
+        drop(gate);
+        self.next_round.notify_waiters();
+    }
+
+    fn start_round(&self, gate: &mut Gate, last_writes: usize) {
+        self.note_peak(gate);
+        let peak = std::mem::take(&mut gate.peak_writes);
+        // Not quite all, so that a trickle of other writes does not hold up those who wait.
+        self.expected_writes.store(peak - peak / 16, Relaxed);
+        let time = BUDGET + TIME_PER_WRITE.saturating_mul(last_writes as u32);
+        gate.deadline = Some(Instant::now() + time.min(LONGEST_ROUND));
+    }
+
+    fn note_peak(&self, gate: &mut Gate) {
+        gate.peak_writes = gate.peak_writes.max(self.waiting_writes.load(Relaxed) + gate.flying_writes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    const ONE: Load = Load { writes: 1, bytes: 0 };
+
+    /// A pace whose gate has closed behind this many writes, which are all answered.
+    fn after_burst(writes: usize) -> Pace {
+        let pace = Pace::default();
+        (0..writes).for_each(|_| pace.arrive(0));
+        pace.gate.lock().repaid = Some(Instant::now() + Duration::from_secs(3600));
+        pace.depart(Load { writes, bytes: 0 });
+        pace.answer(Load { writes, bytes: 0 });
+        pace
+    }
+
+    #[test]
+    fn a_lone_caller_never_waits() {
+        let pace = Pace::default();
+        for _ in 0..1000 {
+            pace.arrive(0);
+            assert!(pace.lets_go(pace.round(), ONE));
+            pace.depart(ONE);
+            pace.answer(ONE);
         }
     }
 
-    pub fn answer(&self, bytes: usize) {
-        self.answered_bytes.fetch_add(bytes, Relaxed);
+    #[test]
+    fn a_round_ends_once_the_callers_are_back() {
+        let pace = after_burst(160);
+        let round = pace.round();
+        let held = (0..160).take_while(|_| {
+            pace.arrive(0);
+            !pace.lets_go(round, ONE)
+        });
+        assert_eq!(held.count(), 149);
+        assert!(!pace.lets_go(pace.round(), ONE), "the gate stays closed for the next round");
+        assert!(pace.lets_go(pace.round(), Load { writes: 1, bytes: WORTHWHILE_BYTES }));
     }
 
-    fn open(&self) {
-        *self.gate.lock() = Gate { repaid: Instant::now(), closed: false };
-        self.opened.notify_waiters();
-    }
-
-    #[inline]
-    fn since(&self, total: &AtomicUsize) -> usize {
-        // In this order, since the other totals follow the arrivals.
-        let total = total.load(Relaxed);
-        self.arrived_bytes.load(Relaxed).saturating_sub(total)
+    #[tokio::test]
+    async fn the_gate_opens_after_a_thin_round_and_then_sets_no_timer() {
+        let (pace, arrival) = (after_burst(160), Notify::new());
+        pace.arrive(0);
+        pace.wait(pace.round(), &arrival).await;
+        assert!(pace.lets_go(pace.round(), ONE));
+        arrival.notify_one();
+        assert!(pace.wait(pace.round(), &arrival).now_or_never().is_some());
     }
 }

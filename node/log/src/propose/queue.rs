@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::encoding::Encoder;
-use super::pace::Pace;
+use super::pace::{Load, Pace};
 
 /// A proposal takes no further write past this size. A single larger write is staged in parts.
 pub const PROPOSAL_BYTES: usize = 256 << 10;
@@ -44,14 +44,16 @@ struct State {
 struct Gathering {
     encoder: Encoder,
     callers: Vec<Done>,
-    cost_bytes: usize,
+    load: Load,
+    /// The round in which its first write arrived.
+    round: u64,
 }
 
 /// The callers of a proposal that has left. Each is answered exactly once, even if this is dropped.
 pub struct Callers {
     pace: Arc<Pace>,
     callers: Vec<Done>,
-    cost_bytes: usize,
+    load: Load,
 }
 
 impl Queue {
@@ -80,13 +82,14 @@ impl Queue {
         if state.waiting.back().is_none_or(|last| last.encoder.size() + size_bytes > PROPOSAL_BYTES) {
             let (bytes, writes) = state.room;
             let encoder = Encoder::with_capacity(bytes.max(size_bytes + WRITE_OVERHEAD_BYTES));
-            state.waiting.push_back(Gathering { encoder, callers: Vec::with_capacity(writes), cost_bytes: 0 });
+            let (callers, round) = (Vec::with_capacity(writes), self.pace.round());
+            state.waiting.push_back(Gathering { encoder, callers, load: Load::default(), round });
         }
         let last = state.waiting.back_mut().expect("there is one now");
         let before = last.encoder.size();
         encode(&mut last.encoder);
         let cost_bytes = last.encoder.size() - before + WRITE_OVERHEAD_BYTES;
-        last.cost_bytes += cost_bytes;
+        last.load = Load { writes: last.load.writes + 1, bytes: last.load.bytes + cost_bytes };
         last.callers.push(done);
         self.pace.arrive(cost_bytes);
         drop(state);
@@ -99,22 +102,22 @@ impl Queue {
     /// The next proposal, once it may leave; `None` once the queue is closed.
     pub async fn next(&self, now_ms: impl Fn() -> u64) -> Option<(Bytes, Callers)> {
         loop {
-            // The gate comes first, so that a write which arrives behind it wakes nobody.
-            self.pace.pass().await;
+            let round = self.pace.round();
             {
                 let mut state = self.state.lock();
                 if !state.open {
                     return None;
                 }
-                state.in_flight = !state.waiting.is_empty();
-                if let Some(next) = state.waiting.pop_front() {
+                let next = state.waiting.pop_front_if(|next| self.pace.lets_go(next.round, next.load));
+                state.in_flight = next.is_some();
+                if let Some(next) = next {
                     state.room = (next.encoder.size().min(PROPOSAL_BYTES) * 5 / 4, next.callers.len() * 5 / 4);
                     drop(state);
                     let (encoder, callers) = self.depart(next);
                     return Some((encoder.finish(now_ms()), callers));
                 }
             }
-            self.changed.notified().await;
+            self.pace.wait(round, &self.changed).await;
         }
     }
 
@@ -156,9 +159,9 @@ impl Queue {
         }
     }
 
-    fn depart(&self, Gathering { encoder, callers, cost_bytes }: Gathering) -> (Encoder, Callers) {
-        self.pace.depart(cost_bytes, callers.len());
-        (encoder, Callers { pace: self.pace.clone(), callers, cost_bytes })
+    fn depart(&self, Gathering { encoder, callers, load, .. }: Gathering) -> (Encoder, Callers) {
+        self.pace.depart(load);
+        (encoder, Callers { pace: self.pace.clone(), callers, load })
     }
 }
 
@@ -175,7 +178,7 @@ impl Drop for Seal<'_> {
 impl Callers {
     pub fn answer(mut self, outcomes: impl IntoIterator<Item = Result<Written, Fault>>) {
         // Before the answers, since one may bring the caller's next write at once.
-        self.pace.answer(std::mem::take(&mut self.cost_bytes));
+        self.pace.answer(std::mem::take(&mut self.load));
         let mut outcomes = outcomes.into_iter();
         for done in self.callers.drain(..) {
             done(outcomes.next().unwrap_or_else(|| Err(unknown())));
@@ -189,7 +192,7 @@ impl Callers {
 
 impl Drop for Callers {
     fn drop(&mut self) {
-        self.pace.answer(self.cost_bytes);
+        self.pace.answer(self.load);
         self.callers.drain(..).for_each(|done| done(Err(unknown())));
     }
 }

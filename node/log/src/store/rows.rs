@@ -86,7 +86,7 @@ impl Rows {
     }
 
     pub fn view(&self, mut range: Range<Key>) -> View {
-        let mut changed = Changes::new();
+        let mut changed = Vec::new();
         for layer in self.frozen.as_deref().into_iter().chain([&self.changed]) {
             let mut rows = layer.range::<[u8], _>((Bound::Included(&*range.start), Bound::Excluded(&*range.end)));
             changed.extend(rows.by_ref().take(VIEW_ROWS).map(|(key, value)| (key.clone(), value.clone())));
@@ -94,7 +94,8 @@ impl Rows {
                 range.end = first_left_out.to_vec();
             }
         }
-        changed.split_off(&*range.end);
+        // Of two rows with one key, the later stays.
+        let changed = changed.into_iter().filter(|(key, _)| **key < *range.end).collect();
         View { range, changed, disk: self.space.clone().map(|space| (space.clone(), space.view())) }
     }
 

@@ -40,7 +40,7 @@ impl Mark {
         Ok(Self { file, start, synced })
     }
 
-    /// It is not synced, which would double the cost of a commit. After a power loss it may lag, and so prove less.
+    /// It is not synced here. After a power loss it may lag, and so prove less.
     pub fn write(&self) -> io::Result<()> {
         self.file.write_all_at(encode(self.start, self.synced).as_flattened(), 0)
     }

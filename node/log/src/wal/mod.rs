@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 
 use openraft::storage::IOFlushed;
 use parking_lot::{Condvar, Mutex};
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use self::group_log::{GroupLog, Place};
@@ -38,6 +39,7 @@ pub struct Wal {
     mark: Mutex<Mark>,
 }
 
+#[derive(Default)]
 struct State {
     groups: BTreeMap<GroupId, GroupLog>,
     /// By the position of their first byte.
@@ -46,6 +48,8 @@ struct State {
     buffer: Vec<u8>,
     end: u64,
     waiters: Vec<Waiter>,
+    /// Where Raft runs.
+    runtime: Option<Handle>,
     /// Whether the writer should take the buffer even though nobody waits for it.
     wanted: bool,
     syncing_since: Option<Instant>,
@@ -70,8 +74,7 @@ impl Wal {
         let mut mark = Mark::open(dir)?;
         let Recovered { groups, segments, end } = recover(dir, &mark)?;
         mark.synced = end;
-        let (buffer, waiters) = Default::default();
-        let state = State { groups, segments, buffer, end, waiters, wanted: false, syncing_since: None, closed: false };
+        let state = State { groups, segments, end, ..State::default() };
         let (state, mark) = (Mutex::new(state), Mutex::new(mark));
         let wal = Arc::new(Self { dir: dir.to_owned(), segment_bytes, state, work: Condvar::new(), mark });
         let writer = wal.clone();
@@ -106,6 +109,7 @@ impl Wal {
         }
         entries.into_iter().try_for_each(|entry| state.push(group, Record::Entry(entry)))?;
         state.waiters.push(Waiter::Raft(flushed));
+        state.runtime.get_or_insert_with(Handle::current);
         if state.waiters.len() == 1 && state.syncing_since.is_none() {
             // Let the other groups that are ready to run append first, so that one sync covers them all.
             let wal = self.clone();

@@ -5,7 +5,9 @@ use std::io;
 use std::mem::swap;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use tokio::runtime::Handle;
 
 use super::record::Record;
 use super::recover::{open_segment, segment_path};
@@ -15,6 +17,8 @@ use crate::health::Health;
 
 /// A buffer that a burst has grown is cut back to this.
 const KEPT_BUFFER_BYTES: usize = 4 << 20;
+/// The most that the mark on disk lags behind. Syncing it with every commit would double the cost of one.
+const MARK_LAG: Duration = Duration::from_secs(1);
 
 struct Writer<'a> {
     wal: &'a Wal,
@@ -24,12 +28,16 @@ struct Writer<'a> {
     file: Arc<File>,
     buffer: Vec<u8>,
     waiters: Vec<Waiter>,
+    runtime: Option<Handle>,
+    /// When the mark, which has moved, must be synced.
+    mark_due: Option<Instant>,
 }
 
 pub fn run(wal: &Wal, health: &Health) {
     let last = wal.state.lock().segments.last_key_value().map(|(start, file)| (*start, file.clone()));
     let (start, file) = last.expect("recovery found a segment");
-    let mut writer = Writer { wal, health, start, file, buffer: Vec::new(), waiters: Vec::new() };
+    let (buffer, waiters, runtime, mark_due) = Default::default();
+    let mut writer = Writer { wal, health, start, file, buffer, waiters, runtime, mark_due };
     if let Err(error) = writer.run() {
         // After a failed sync the kernel may have dropped the pages, and a second sync would then report success.
         health.fail(format_args!("cannot write the Raft log in {}: {error}", wal.dir.display()));
@@ -43,11 +51,16 @@ impl Writer<'_> {
         loop {
             let mut state = self.wal.state.lock();
             state.syncing_since = None;
-            self.wal.work.wait_while(&mut state, |state| state.waiters.is_empty() && !state.wanted && !state.closed);
+            let is_idle = |state: &mut State| state.waiters.is_empty() && !state.wanted && !state.closed;
+            match self.mark_due {
+                Some(due) => drop(self.wal.work.wait_while_until(&mut state, is_idle, due)),
+                None => self.wal.work.wait_while(&mut state, is_idle),
+            }
             if state.closed {
                 return Ok(());
             }
             (state.wanted, state.syncing_since) = (false, Some(Instant::now()));
+            self.runtime = self.runtime.take().or_else(|| state.runtime.clone());
             swap(&mut state.buffer, &mut self.buffer);
             swap(&mut state.waiters, &mut self.waiters);
             let (end, written) = (state.end, state.end - self.buffer.len() as u64);
@@ -61,10 +74,27 @@ impl Writer<'_> {
             if !self.buffer.is_empty() {
                 self.write(written, end)?;
             }
-            self.waiters.drain(..).for_each(|waiter| waiter.tell(true));
+            self.tell_waiters();
             if segment_is_full {
                 self.start_segment(end)?;
             }
+            if self.mark_due.take_if(|due| *due <= Instant::now()).is_some() {
+                self.wal.mark.lock().file()?.sync_data()?;
+            }
+        }
+    }
+
+    /// Several groups are told on Raft's own thread. From here, the first would wake that thread and have its whole
+    /// commit sent out before the second had heard.
+    fn tell_waiters(&mut self) {
+        let callers = self.waiters.extract_if(.., |waiter| matches!(waiter, Waiter::Caller(_)));
+        callers.for_each(|caller| caller.tell(true));
+        let groups = std::mem::take(&mut self.waiters);
+        let runtime = self.runtime.as_ref().filter(|_| groups.len() > 1);
+        let tell = move || groups.into_iter().for_each(|group| group.tell(true));
+        match runtime {
+            Some(runtime) => drop(runtime.spawn(async { tell() })),
+            None => tell(),
         }
     }
 
@@ -75,6 +105,7 @@ impl Writer<'_> {
         self.buffer.shrink_to(KEPT_BUFFER_BYTES);
         let mut mark = self.wal.mark.lock();
         mark.synced = end;
+        self.mark_due.get_or_insert_with(|| Instant::now() + MARK_LAG);
         self.health.with_room(|| mark.write())
     }
 
