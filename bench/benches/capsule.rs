@@ -2,40 +2,25 @@
 //!
 //! `FASCICLE_BINARY` names the program that capsules run. Without it they run this one, which is smaller.
 
+#[path = "../src/capsule/commands.rs"]
+mod commands;
+
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use criterion::Criterion;
-use fascicle_capsule::{Capsule, Config, Job, ProcessEvent, Role, RunEvent, Shell, Worker};
+use fascicle_capsule::{Capsule, Shell};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::Runtime;
+
+use commands::{first_typescript, shell, typescript};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn start(folder: &Path) -> Capsule {
-    let (program, workspace) = (env::var_os("FASCICLE_BINARY").map(Into::into), folder.join("workspace"));
-    Capsule::start(Config { program, workspace, scratch: folder.to_owned(), ..Config::default() }, None).unwrap()
-}
-
-async fn shell(capsule: &Capsule, shell: &mut Shell) {
-    let mut process = shell.start(capsule, "echo hello").await.unwrap();
-    assert_eq!(process.next().await, ProcessEvent::Output(fascicle_capsule::Stream::Stdout, "hello\n".into()));
-    assert!(matches!(process.next().await, ProcessEvent::Exit(exit) if exit.code == 0));
-    shell.finish();
-}
-
-async fn typescript(worker: &Worker) {
-    let job = Job::Command { code: "const n: number = 41; n + 1".into(), modules: Default::default() };
-    let done = worker.run(job, Path::new("/")).await.next().await;
-    assert!(matches!(done, RunEvent::Done(Ok(value)) if value == "42"));
-}
-
-async fn first_typescript(capsule: &Capsule) -> Worker {
-    let worker = capsule.worker(Role::Model).await.unwrap();
-    typescript(&worker).await;
-    worker
+    commands::start(env::var_os("FASCICLE_BINARY").map(Into::into), folder).unwrap()
 }
 
 /// From nothing to the command's result. Stopping the capsule is not timed.
@@ -55,21 +40,21 @@ fn times(runtime: &Runtime, folder: &Path) {
     let mut criterion = Criterion::default().configure_from_args();
     criterion.bench_function("capsule/first TypeScript command", |bencher| {
         bencher.iter_custom(|rounds| {
-            runtime.block_on(cold(rounds, folder, async |new| drop(first_typescript(new).await)))
+            runtime.block_on(cold(rounds, folder, async |new| drop(first_typescript(new).await.unwrap())))
         });
     });
     criterion.bench_function("capsule/first shell command", |bencher| {
         bencher.iter_custom(|rounds| {
-            runtime.block_on(cold(rounds, folder, async |new| shell(new, &mut Shell::default()).await))
+            runtime.block_on(cold(rounds, folder, async |new| shell(new, &mut Shell::default()).await.unwrap()))
         });
     });
     let (capsule, mut state) = (start(folder), Shell::default());
     criterion.bench_function("capsule/shell command when live", |bencher| {
-        bencher.iter(|| runtime.block_on(shell(&capsule, &mut state)));
+        bencher.iter(|| runtime.block_on(shell(&capsule, &mut state)).unwrap());
     });
-    let worker = runtime.block_on(first_typescript(&capsule));
+    let worker = runtime.block_on(first_typescript(&capsule)).unwrap();
     criterion.bench_function("capsule/TypeScript command when live", |bencher| {
-        bencher.iter(|| runtime.block_on(typescript(&worker)))
+        bencher.iter(|| runtime.block_on(typescript(&worker)).unwrap())
     });
     runtime.block_on(capsule.stop());
 }
@@ -92,12 +77,12 @@ async fn memory(folder: &Path, count: u64) {
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     let capsules: Vec<_> = (0..count).map(|index| start(&folder.join(index.to_string()))).collect();
     for capsule in &capsules {
-        shell(capsule, &mut Shell::default()).await;
+        shell(capsule, &mut Shell::default()).await.unwrap();
     }
     println!("{count} live capsules after a shell command: {} KiB each", memory_kib("self") / count);
     let mut workers = Vec::new();
     for capsule in &capsules {
-        workers.push(first_typescript(capsule).await);
+        workers.push(first_typescript(capsule).await.unwrap());
     }
     println!("and after a TypeScript command too: {} KiB each", memory_kib("self") / count);
     for capsule in &capsules {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::ValueEnum;
 use fascicle_loadtest::host::Host;
 use fascicle_loadtest::report::show_plan;
@@ -15,6 +15,7 @@ use crate::peers::{DurableStreams, FascicleSse, Form, Nats, Pi, Security, Valkey
 use crate::programs;
 
 /// What every run needs.
+#[derive(Clone)]
 pub struct Arena {
     pub host: Host,
     pub fascicle: PathBuf,
@@ -43,6 +44,12 @@ pub enum Entrant {
     DurableStreams,
     /// pi-agent-core, which stores nothing
     Pi,
+    /// Bun, started for one TypeScript command
+    Bun,
+    /// Node.js, started for the same command without its types
+    Node,
+    /// bubblewrap, started for one shell command
+    Bubblewrap,
     /// Fascicle, read as JSON over SSE
     FascicleSse,
     /// Fascicle, with its appends batched as those of Durable Streams are
@@ -51,7 +58,7 @@ pub enum Entrant {
 
 impl fmt::Display for Entrant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.to_possible_value().expect("no entrant is skipped").get_name())
+        f.pad(&crate::name(*self))
     }
 }
 
@@ -60,11 +67,18 @@ impl Entrant {
         let program = match self {
             Self::Fascicle | Self::FascicleSse | Self::FascicleBatched => return Ok(()),
             Self::Pi => return pi::check_installed(),
+            Self::Bun => "bun",
+            Self::Node => "node",
+            Self::Bubblewrap => "bwrap",
             Self::DurableStreams => durable_streams::PROGRAM,
             Self::ValkeyTlsJson | Self::ValkeyTls | Self::Valkey | Self::ValkeyStreams => valkey::PROGRAM,
             Self::NatsTls | Self::Nats | Self::Jetstream => nats::PROGRAM,
         };
         programs::peer(program).map(drop)
+    }
+
+    pub fn is_ours(self) -> bool {
+        matches!(self, Self::Fascicle | Self::FascicleSse | Self::FascicleBatched)
     }
 
     /// Starts the system afresh, runs the plan on it, and removes it.
@@ -89,6 +103,7 @@ impl Entrant {
             Self::NatsTls => Box::new(Nats::core(host, Security::Tls).await?),
             Self::Nats => Box::new(Nats::core(host, Security::Plain).await?),
             Self::Jetstream => Box::new(Nats::jetstream(host, nodes).await?),
+            Self::Bun | Self::Node | Self::Bubblewrap => bail!("{self} is no server"),
         };
         scenario::run(plan, &*system, progress, None).await
     }

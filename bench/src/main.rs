@@ -1,25 +1,33 @@
 //! Runs Fascicle and its peers on the same work, one after another and repeatedly, and compares them.
 
+mod capsule;
 mod contest;
 mod council;
 mod entrant;
+mod hold;
+mod output;
 mod peers;
 mod programs;
 mod report;
 mod standing;
+mod wide;
 
 use std::io::Write;
+use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use clap::{Parser, ValueEnum, value_parser};
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::{Parser, Subcommand, ValueEnum, value_parser};
+use fascicle_loadtest::Sizes;
 use fascicle_loadtest::host::{self, Host};
 use fascicle_loadtest::report::progress_bar;
-use fascicle_loadtest::{Scenario, Sizes};
+use futures_util::FutureExt;
 
-use crate::contest::Contest;
+use crate::contest::{Contest, Row};
 use crate::entrant::{Arena, Entrant};
+use crate::output::Output;
 
 // The generator gets the allocator that it has in `fascicle loadtest`.
 #[global_allocator]
@@ -29,9 +37,12 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 ///
 /// `bench/install-peers` installs the peers. FASCICLE_BINARY names the node to test; without it, a release build is made.
 #[derive(Parser)]
+#[command(args_conflicts_with_subcommands = true)]
 struct Args {
+    #[command(subcommand)]
+    alone: Option<Alone>,
     /// [default: all]
-    scenarios: Vec<Scenario>,
+    scenarios: Vec<Row>,
     /// Measure Council instead, which has no peer
     #[arg(long, value_name = "WHAT", conflicts_with = "scenarios")]
     council: Option<council::Measure>,
@@ -39,7 +50,7 @@ struct Args {
     #[arg(long)]
     quick: bool,
     /// Print the results as JSON
-    #[arg(long)]
+    #[arg(long, global = true)]
     json: bool,
     /// Compare with these only
     #[arg(long, value_delimiter = ',', value_name = "PEER,...")]
@@ -47,13 +58,22 @@ struct Args {
     /// Runs of each system in each scenario [default: 3 to 5; with --quick, 1 or 2]
     #[arg(long, value_parser = value_parser!(u32).range(1..=100))]
     rounds: Option<u32>,
-    /// Where to write the report and its plots [default: target/bench]
-    #[arg(long, value_name = "DIR")]
+    /// Where to write the tables and plots [default: target/bench]
+    #[arg(long, value_name = "DIR", global = true)]
     out: Option<PathBuf>,
     #[command(flatten)]
     host: host::Options,
     #[command(flatten)]
     sizes: Sizes,
+}
+
+// Measurements of Fascicle alone.
+#[derive(Subcommand)]
+enum Alone {
+    /// Times every interface at two sizes, and flags what grows faster than its size
+    Wide(wide::Args),
+    /// Holds `fleet` at one size, and shows whether latency and memory stay flat
+    Hold(hold::Args),
 }
 
 fn main() -> ExitCode {
@@ -74,37 +94,56 @@ fn run(args: Args) -> Result<()> {
         }
         return Ok(());
     }
-    let scenarios = if args.scenarios.is_empty() { Scenario::value_variants() } else { &args.scenarios };
-    let contest = |&scenario: &Scenario| {
-        let mut contest = Contest::new(scenario, args.quick);
-        contest.plan = contest.plan.resized(&args.sizes)?;
+    let contests = if args.alone.is_none() { contests(&args)? } else { Vec::new() };
+    let output = Output::new(args.out.unwrap_or_else(|| programs::workspace().join("target/bench")), args.json)?;
+    let arena = Arena { host: Host::new(&args.host, true)?, fascicle: programs::fascicle()?, progress: progress_bar() };
+    match &args.alone {
+        Some(Alone::Wide(args)) => wide::run(args, &arena, &output),
+        Some(Alone::Hold(args)) => hold::run(args, &arena, &output),
+        None => compare(&contests, &arena, &output),
+    }
+}
+
+fn contests(args: &Args) -> Result<Vec<Contest>> {
+    let rows = if args.scenarios.is_empty() { Row::value_variants() } else { &args.scenarios };
+    let mut contests: Vec<_> = rows.iter().flat_map(|&row| Contest::of(row, args.quick)).collect();
+    for contest in &mut contests {
+        contest.resize(&args.sizes)?;
         contest.rounds = args.rounds.unwrap_or(contest.rounds);
         match &args.peers {
-            Some(chosen) => contest.choose(chosen)?,
+            Some(chosen) => contest.choose(chosen),
             None if args.quick => contest.shorten(),
             None => {}
         }
-        Ok(contest)
-    };
-    let contests = scenarios.iter().map(contest).collect::<Result<Vec<_>>>()?;
+    }
+    contests.retain(|contest| contest.entrants().count() > 1);
+    let unopposed = args.scenarios.iter().find(|&&row| contests.iter().all(|contest| contest.row != row));
+    unopposed.map_or(Ok(()), |&row| Err(anyhow!("none of those peers takes part in {}", name(row))))?;
     contests.iter().flat_map(Contest::entrants).try_for_each(Entrant::check_installed)?;
-    let out = args.out.unwrap_or_else(|| programs::workspace().join("target/bench"));
-    std::fs::create_dir_all(&out).with_context(|| format!("cannot make {}", out.display()))?;
+    Ok(contests)
+}
 
-    let arena = Arena { host: Host::new(&args.host, true)?, fascicle: programs::fascicle()?, progress: progress_bar() };
+fn compare(contests: &[Contest], arena: &Arena, output: &Output) -> Result<()> {
     let mut standings = Vec::new();
-    for contest in &contests {
-        let standing = arena.host.generate(async || Ok(contest.run(&arena).await))?;
-        if !args.json {
-            arena.progress.suspend(|| writeln!(std::io::stdout(), "{}\n", report::table(&standing)))?;
-        }
+    for contest in contests {
+        let standing = contest.run(arena);
+        output.show(&arena.progress, &report::table(&standing))?;
         standings.push(standing);
+        report::write(&standings, output)?;
     }
-    arena.progress.finish_and_clear();
-    eprintln!("The report is {}", report::write(&standings, &out)?.display());
-    if args.json {
-        writeln!(std::io::stdout(), "{}", serde_json::to_string(&standings)?)?;
-    }
+    output.show(&arena.progress, &report::summary(&standings))?;
+    output.finish(&arena.progress, "report.md", &standings)?;
     ensure!(standings.iter().all(|standing| standing.systems[0].failures.is_empty()), "a run of Fascicle failed");
     Ok(())
+}
+
+/// Turns a hang or a panic into an error, so that one bad run does not cost the others.
+async fn guarded<T>(within: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let ended = tokio::time::timeout(within, AssertUnwindSafe(work).catch_unwind()).await;
+    ended.ok().with_context(|| format!("it had not ended after {within:?}"))?.ok().context("the generator panicked")?
+}
+
+/// As it is typed on the command line.
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().expect("no value is skipped").get_name().to_owned()
 }

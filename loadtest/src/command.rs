@@ -103,7 +103,7 @@ impl Test<'_> {
         if !self.args.find_limit {
             return self.trial(plan).await;
         }
-        find_limit(plan, Limit { most: 64_000, refinements: 3 }, async |plan| self.trial(plan).await).await
+        find_limit(plan, Limit::default(), async |plan| self.trial(plan).await).await
     }
 
     async fn trial(&self, plan: &Plan) -> Result<Outcome> {

@@ -20,7 +20,7 @@ const START_WITHIN: Duration = Duration::from_secs(120);
 #[group(id = "host")]
 pub struct Options {
     /// Where to make the temporary data folder [default: the first of $TMPDIR, /var/tmp and . that is on a disk]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", global = true)]
     pub scratch: Option<PathBuf>,
 }
 
@@ -47,6 +47,17 @@ impl Host {
         };
         // Some servers change their working folder.
         Ok(Self { scratch: std::path::absolute(scratch)?, cores: pin.then(two_cores).transpose()? })
+    }
+
+    /// The same place, with every core for everyone.
+    pub fn unpinned(&self) -> Self {
+        Self { cores: None, ..self.clone() }
+    }
+
+    /// The room that is left for servers' data.
+    pub fn free_bytes(&self) -> Result<u64> {
+        let disk = rustix::fs::statvfs(&self.scratch)?;
+        Ok(disk.f_bavail * disk.f_frsize)
     }
 
     /// Runs the generator, on a thread of its own that is its whole runtime.
@@ -148,8 +159,12 @@ pub struct Server {
 }
 
 impl Server {
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn usage(&self) -> Usage {
-        usage(self.child.id())
+        usage(self.pid())
     }
 
     /// Fails, with its last words, if the server has exited.
@@ -188,7 +203,7 @@ impl Drop for Server {
 }
 
 /// Nothing, for a process that is gone.
-pub(crate) fn usage(pid: u32) -> Usage {
+pub fn usage(pid: u32) -> Usage {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     // proc_pid_stat(5) counts fields from 1. The second is the name, which may hold anything.
     let fields: Vec<_> = stat.rsplit(") ").next().unwrap_or_default().split(' ').collect();
@@ -197,4 +212,13 @@ pub(crate) fn usage(pid: u32) -> Usage {
         cpu: Duration::from_millis((field(14) + field(15)) * 1000 / rustix::param::clock_ticks_per_second()),
         resident_bytes: field(24) * rustix::param::page_size() as u64,
     }
+}
+
+/// The most memory that a process has had resident since the last call.
+pub fn take_peak_bytes(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    // See proc_pid_clear_refs(5). If it fails, the peak is that of the process's whole life.
+    let _ = fs::write(format!("/proc/{pid}/clear_refs"), "5");
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse().ok());
+    kib.unwrap_or(0u64) << 10
 }

@@ -17,7 +17,7 @@ pub mod target;
 pub mod token;
 
 pub use command::{Args, run};
-pub use outcome::{Figure, Latency, Outcome, Sample};
+pub use outcome::{Figure, Latency, Outcome, Sample, Unfinished};
 pub use plan::{Plan, Scenario, Sizes};
 pub use subscriber::{Subscriber, WrongEntry};
 pub use system::{Profile, Reading, System, Usage, Writer};

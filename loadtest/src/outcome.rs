@@ -23,6 +23,18 @@ pub struct Outcome {
     pub server_busy: Option<f64>,
     pub generator_busy: f64,
     pub timeline: Vec<Sample>,
+    /// The latency in each quarter of the plan's time.
+    pub quarters: [Option<Latency>; 4],
+}
+
+/// The context of an error that ended a measurement part-way: what had been measured until then.
+#[derive(Debug)]
+pub struct Unfinished(pub Outcome);
+
+impl fmt::Display for Unfinished {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "after {:.1} s of load", self.0.seconds)
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -82,4 +94,5 @@ pub struct Sample {
     pub p50_ms: Option<f64>,
     pub p99_ms: Option<f64>,
     pub server_resident_bytes: Option<u64>,
+    pub generator_resident_bytes: u64,
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
-pub use plot::{Plot, Series, bars};
+pub use plot::{Bar, Plot, bars};
 
 use crate::{Outcome, Plan, Sample};
 
@@ -34,7 +34,8 @@ pub(crate) fn show_sample(progress: &ProgressBar, sample: &Sample, plan: &Plan, 
         progress.set_position((sample.seconds / plan.duration.as_secs_f64() * 1000.0) as u64);
     }
     let p99 = sample.p99_ms.map(|ms| format!(", p99 {} ms", rounded(ms))).unwrap_or_default();
-    progress.set_message(format!("{}/s{p99}", rounded(sample.per_second)));
+    let memory = sample.server_resident_bytes.map(|bytes| format!(", {:.0} MiB", mib(bytes))).unwrap_or_default();
+    progress.set_message(format!("{}/s{p99}{memory}", rounded(sample.per_second)));
 }
 
 /// Three significant digits, or a whole number up to 99,999.
@@ -63,6 +64,21 @@ pub fn columns(rows: &[Vec<String>]) -> String {
     Table::new().load_style(presets::NOTHING).add_rows(rows).trim_fmt()
 }
 
+/// The first row holds the headings.
+pub fn markdown(rows: &[Vec<String>]) -> String {
+    let line = |cells: &[String]| {
+        let cell = |at: usize| cells.get(at).map(|cell| cell.replace('|', "\\|")).unwrap_or_default();
+        format!("| {} |\n", (0..rows[0].len()).map(cell).collect::<Vec<_>>().join(" | "))
+    };
+    let mut lines: Vec<_> = rows.iter().map(|row| line(row)).collect();
+    lines.insert(1, format!("|{}\n", "---|".repeat(rows[0].len())));
+    lines.concat()
+}
+
+pub fn mib(bytes: u64) -> f64 {
+    bytes as f64 / 1048576.0
+}
+
 fn rows(outcome: &Outcome) -> Vec<Vec<String>> {
     let mut rows = vec![("scenario", format!("{}: {}", outcome.plan.scenario, outcome.plan))];
     rows.extend(outcome.figures.iter().map(|figure| (figure.name, figure.to_string())));
@@ -83,19 +99,11 @@ pub(crate) fn table(outcome: &Outcome) -> String {
 }
 
 pub(crate) fn page(outcome: &Outcome) -> Result<String> {
-    let over_time = |name: &str, value: fn(&Sample) -> Option<f64>| Series {
-        name: name.to_owned(),
-        points: outcome.timeline.iter().filter_map(|sample| Some((sample.seconds, value(sample)?))).collect(),
-    };
     let plots = [
-        Plot::percentiles("Latency by percentile", [outcome]),
-        Plot::over_time("Latency", "ms", vec![over_time("p99", |at| at.p99_ms), over_time("p50", |at| at.p50_ms)]),
-        Plot::over_time("Throughput", "a second", vec![over_time("entries", |at| Some(at.per_second))]),
-        Plot::over_time(
-            "Server memory",
-            "MiB",
-            vec![over_time("resident", |at| Some(at.server_resident_bytes? as f64 / 1048576.0))],
-        ),
+        Plot::percentiles("Latency by percentile", outcome.latency.iter().map(|latency| ("Fascicle", latency))),
+        Plot::latency("Latency", outcome),
+        Plot::throughput("Throughput", outcome),
+        Plot::memory("Memory", outcome),
     ];
     let mut body = html::table(&rows(outcome));
     for plot in plots {

@@ -1,13 +1,20 @@
-//! Line plots, as SVG.
+//! Lines and bars, as SVG.
+
+use std::ops::Range;
 
 use anyhow::Result;
+use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use super::rounded;
-use crate::Outcome;
+use super::{mib, rounded};
+use crate::{Latency, Outcome, Sample};
 
+const WIDTH: u32 = 720;
+const TITLE: (&str, u32) = ("sans-serif", 20);
+const LABEL: (&str, u32) = ("sans-serif", 16);
+const GREY: RGBColor = RGBColor(160, 160, 160);
 /// Okabe and Ito's colours, which stay apart for colour-blind readers.
-const COLOURS: [RGBColor; 7] = [
+const COLOURS: [RGBColor; 8] = [
     RGBColor(0, 114, 178),
     RGBColor(213, 94, 0),
     RGBColor(0, 158, 115),
@@ -15,36 +22,53 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(230, 159, 0),
     RGBColor(86, 180, 233),
     RGBColor(0, 0, 0),
+    GREY,
 ];
 
-pub struct Series {
-    pub name: String,
-    pub points: Vec<(f64, f64)>,
-}
+type Series = (String, Vec<(f64, f64)>);
+type Line = (&'static str, fn(&Sample) -> Option<f64>);
 
 pub struct Plot {
     title: String,
     x_label: fn(&f64) -> String,
     x_labels: usize,
     y_unit: &'static str,
+    /// The values are then exponents of ten.
+    logarithmic: bool,
     series: Vec<Series>,
 }
 
 impl Plot {
-    pub fn over_time(title: &str, y_unit: &'static str, series: Vec<Series>) -> Self {
+    pub fn latency(title: &str, outcome: &Outcome) -> Self {
+        Self::over_time(title, "ms", outcome, &[("p99", |at| at.p99_ms), ("p50", |at| at.p50_ms)])
+    }
+
+    pub fn throughput(title: &str, outcome: &Outcome) -> Self {
+        Self::over_time(title, "a second", outcome, &[("entries", |at| Some(at.per_second))])
+    }
+
+    pub fn memory(title: &str, outcome: &Outcome) -> Self {
+        let server: Line = ("server", |at| at.server_resident_bytes.map(mib));
+        Self::over_time(title, "MiB", outcome, &[server, ("generator", |at| Some(mib(at.generator_resident_bytes)))])
+    }
+
+    fn over_time(title: &str, y_unit: &'static str, outcome: &Outcome, lines: &[Line]) -> Self {
+        let series = |&(name, value): &Line| {
+            (name.to_owned(), outcome.timeline.iter().filter_map(|at| Some((at.seconds, value(at)?))).collect())
+        };
         Self {
             title: title.to_owned(),
             x_label: |seconds| format!("{} s", rounded(*seconds)),
             x_labels: 8,
             y_unit,
-            series,
+            logarithmic: false,
+            series: lines.iter().map(series).collect(),
         }
     }
 
-    /// One line for each outcome that has latencies.
-    pub fn percentiles<'a>(title: &str, outcomes: impl IntoIterator<Item = &'a Outcome>) -> Self {
-        let series = |outcome: &Outcome| {
-            Some(Series { name: outcome.system.name.clone(), points: outcome.latency.as_ref()?.curve.clone() })
+    pub fn percentiles<'a>(title: &str, lines: impl Iterator<Item = (&'a str, &'a Latency)>) -> Self {
+        let series = |(name, latency): (&str, &Latency)| {
+            (name.to_owned(), latency.curve.iter().map(|&(nines, ms)| (nines, ms.max(0.01).log10())).collect())
         };
         Self {
             title: title.to_owned(),
@@ -53,70 +77,96 @@ impl Plot {
             },
             x_labels: 5,
             y_unit: "ms",
-            series: outcomes.into_iter().filter_map(series).collect(),
+            logarithmic: true,
+            series: lines.map(series).collect(),
         }
     }
 
     /// Nothing, where there is nothing to show.
     pub fn svg(&self) -> Result<String> {
-        let points = self.series.iter().flat_map(|series| &series.points);
-        let (right, top) = points.fold((0.0, 0.0), |(right, top), &(x, y)| (x.max(right), y.max(top)));
-        let mut svg = String::new();
-        if right > 0.0 && top > 0.0 {
-            self.draw(SVGBackend::with_string(&mut svg, (560, 340)).into_drawing_area(), right, top)?;
+        let points = || self.series.iter().flat_map(|(_, points)| points);
+        let (least, most) = points().fold((f64::MAX, f64::MIN), |(least, most), &(_, y)| (y.min(least), y.max(most)));
+        let (right, mut svg) = (points().map(|&(x, _)| x).fold(0.0, f64::max), String::new());
+        let heights = if self.logarithmic { least.floor()..most.floor() + 1.0 } else { 0.0..most * 1.1 };
+        if right > 0.0 && !heights.is_empty() {
+            self.draw(&mut svg, right, heights)?;
         }
         Ok(svg)
     }
 
-    fn draw(&self, area: DrawingArea<SVGBackend<'_>, plotters::coord::Shift>, right: f64, top: f64) -> Result<()> {
-        area.fill(&WHITE)?;
+    fn draw(&self, svg: &mut String, right: f64, heights: Range<f64>) -> Result<()> {
+        let area = canvas(svg, &self.title, 320)?;
+        let legend = WIDTH as i32 - 44 - text_width(self.series.iter().map(|(name, _)| name));
+        let y_labels = if self.logarithmic { (heights.end - heights.start) as usize + 1 } else { 6 };
         let mut chart = ChartBuilder::on(&area)
-            .caption(&self.title, ("sans-serif", 20))
-            .margin(12)
-            .margin_right(28)
-            .x_label_area_size(28)
+            .margin_top(48)
+            .margin_left(8)
+            .margin_right(WIDTH as i32 - legend + 16)
+            .x_label_area_size(32)
             .y_label_area_size(64)
-            .build_cartesian_2d(0.0..right, 0.0..top * 1.1)?;
+            .build_cartesian_2d(0.0..right, heights)?;
         chart
             .configure_mesh()
             .max_light_lines(0)
-            .label_style(("sans-serif", 15))
+            .bold_line_style(GREY.mix(0.3))
+            .label_style(LABEL)
             .x_labels(self.x_labels)
             .x_label_formatter(&self.x_label)
-            .y_labels(6)
-            .y_label_formatter(&|value| rounded(*value))
+            .y_labels(y_labels)
+            .y_label_formatter(&|&value| rounded(if self.logarithmic { 10f64.powf(value) } else { value }))
             .y_desc(self.y_unit)
             .draw()?;
-        for (series, colour) in self.series.iter().zip(COLOURS.iter().cycle()) {
+        for (((name, points), colour), y) in self.series.iter().zip(COLOURS.iter().cycle()).zip((56..).step_by(22)) {
             let style = colour.stroke_width(2);
-            chart
-                .draw_series(LineSeries::new(series.points.iter().copied(), style))?
-                .label(&series.name)
-                .legend(move |(x, y)| PathElement::new([(x, y), (x + 16, y)], style));
+            chart.draw_series(LineSeries::new(points.iter().copied(), style))?;
+            area.draw(&PathElement::new([(legend, y), (legend + 18, y)], style))?;
+            area.draw(&Text::new(name.as_str(), (legend + 24, y - 5), LABEL))?;
         }
-        let mut legend = chart.configure_series_labels();
-        legend.position(SeriesLabelPosition::UpperLeft).label_font(("sans-serif", 15)).background_style(WHITE.mix(0.8));
-        legend.draw()?;
         Ok(area.present()?)
     }
 }
 
-/// A bar for each name's median, with a line over its range. Each has its least, median and greatest value.
-pub fn bars(title: &str, bars: &[(String, [f64; 3])]) -> Result<String> {
-    const ROW: i32 = 34;
-    const LEFT: i32 = 140;
-    let (mut svg, greatest) = (String::new(), bars.iter().map(|(_, [.., max])| *max).fold(0.0, f64::max));
+fn canvas<'a>(svg: &'a mut String, title: &str, height: u32) -> Result<DrawingArea<SVGBackend<'a>, Shift>> {
+    let area = SVGBackend::with_string(svg, (WIDTH, height)).into_drawing_area();
+    area.fill(&WHITE)?;
+    area.draw(&Text::new(title, (12, 14), TITLE))?;
+    Ok(area)
+}
+
+/// About that of the longest, in pixels. The font is the viewer's.
+fn text_width<'a>(texts: impl Iterator<Item = &'a String>) -> i32 {
+    texts.map(|text| text.chars().count() as i32 * 7).max().unwrap_or(0)
+}
+
+pub struct Bar {
+    pub name: String,
+    /// The least, the median and the greatest.
+    pub values: [f64; 3],
+    pub label: String,
+    pub highlighted: bool,
+    /// Shown as a mark across the bar.
+    pub target: Option<f64>,
+}
+
+/// A bar up to each median, with a line over its range.
+pub fn bars(title: &str, bars: &[Bar]) -> Result<String> {
+    const ROW: i32 = 30;
+    let extent = |bar: &Bar| bar.values[2].max(bar.target.unwrap_or(0.0));
+    let (mut svg, greatest) = (String::new(), bars.iter().map(extent).fold(0.0, f64::max));
     if greatest > 0.0 {
-        let area = SVGBackend::with_string(&mut svg, (560, 56 + ROW as u32 * bars.len() as u32)).into_drawing_area();
-        area.fill(&WHITE)?;
-        area.draw(&Text::new(title, (LEFT, 12), ("sans-serif", 20)))?;
-        for (row, (name, values)) in (0..).zip(bars) {
-            let ([min, median, max], y) =
-                (values.map(|value| LEFT + (value / greatest * 350.0) as i32), 60 + ROW * row);
-            area.draw(&Text::new(name.as_str(), (8, y - 6), ("sans-serif", 16)))?;
-            area.draw(&Rectangle::new([(LEFT, y - 11), (median, y + 11)], COLOURS[row.min(1) as usize].filled()))?;
-            area.draw(&PathElement::new([(min, y), (max, y)], BLACK.stroke_width(2)))?;
-            area.draw(&Text::new(rounded(values[1]), (max + 8, y - 6), ("sans-serif", 16)))?;
+        let area = canvas(&mut svg, title, 54 + ROW as u32 * bars.len() as u32)?;
+        let left = 28 + text_width(bars.iter().map(|bar| &bar.name));
+        let room = WIDTH as i32 - left - 28 - text_width(bars.iter().map(|bar| &bar.label));
+        let x = |value: f64| left + (value / greatest * f64::from(room)).ceil() as i32;
+        for (bar, y) in bars.iter().zip((60..).step_by(ROW as usize)) {
+            let ([min, median, max], colour) = (bar.values.map(x), if bar.highlighted { COLOURS[0] } else { GREY });
+            area.draw(&Text::new(bar.name.as_str(), (12, y - 5), LABEL))?;
+            area.draw(&Rectangle::new([(left, y - 10), (median, y + 10)], colour.filled()))?;
+            area.draw(&PathElement::new([(min, y), (max, y)], BLACK))?;
+            if let Some(target) = bar.target.map(x) {
+                area.draw(&PathElement::new([(target, y - 14), (target, y + 14)], COLOURS[1].stroke_width(3)))?;
+            }
+            area.draw(&Text::new(bar.label.as_str(), (x(extent(bar)) + 8, y - 5), LABEL))?;
         }
         area.present()?;
     }

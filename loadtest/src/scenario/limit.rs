@@ -1,6 +1,6 @@
 //! The search for the largest `fleet` or `audience` that a system holds within its latency bound.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
@@ -9,12 +9,24 @@ use crate::{Figure, Outcome, Plan, Scenario, WrongEntry};
 /// A trial that is this far behind cannot make its bound, so it ends early.
 const TRIAL_PATIENCE: Duration = Duration::from_secs(1);
 
+/// The first step is short, since a search often starts near its end. Later ones double or halve.
+const FIRST_STEP: f64 = 1.4;
+const LEAST_SIZE: u32 = 10;
+
 /// How far and how finely to search.
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
     pub most: u32,
-    /// Each halves the gap between the largest size held and the smallest not held, which starts at a factor of two.
-    pub refinements: u32,
+    /// The search ends once a size this many times the largest that held has failed.
+    pub resolution: f64,
+    /// After this long, it settles for the largest size that has held so far.
+    pub within: Duration,
+}
+
+impl Default for Limit {
+    fn default() -> Self {
+        Self { most: 64_000, resolution: 1.06, within: Duration::from_secs(300) }
+    }
 }
 
 /// Runs `trial` from the plan's size on, and returns the largest that held, with that size as its headline.
@@ -28,9 +40,9 @@ pub async fn find_limit(
         Scenario::Audience => (100.0, plan.connections, "connections"),
         other => bail!("only fleet and audience have a limit to find, not {other}"),
     };
-    let mut search = Search { held: 0, failed: None, limit };
+    let (mut search, started) = (Search::new(limit), Instant::now());
     let (mut size, mut best, mut reason) = (Some(first.min(limit.most)), None, String::new());
-    while let Some(tried) = size {
+    while let Some(tried) = size.filter(|_| best.is_none() || started.elapsed() < limit.within) {
         let mut plan = Plan { patience: TRIAL_PATIENCE, ..plan.clone() };
         match plan.scenario {
             Scenario::Fleet => (plan.threads, plan.connections) = (tried, plan.connections.min(tried)),
@@ -53,29 +65,34 @@ pub async fn find_limit(
     let mut best = best.context(reason)?;
     let name = if search.failed.is_some() { "limit" } else { "limit, at least" };
     best.figures.insert(0, Figure::new(name, search.held.into(), unit));
+    best.figures.extend(search.failed.map(|failed| Figure::new("not held", failed.into(), unit)));
     Ok(best)
 }
 
 struct Search {
     held: u32,
     failed: Option<u32>,
+    step: f64,
     limit: Limit,
 }
 
 impl Search {
-    /// Doubles or halves until the limit is bracketed, then narrows the bracket.
+    fn new(limit: Limit) -> Self {
+        Self { held: 0, failed: None, step: FIRST_STEP, limit }
+    }
+
+    /// Steps up or down until the limit is bracketed, then narrows the bracket.
     fn next(&mut self, tried: u32, held: bool) -> Option<u32> {
         match held {
             true => self.held = tried,
             false => self.failed = Some(tried),
         }
+        let (step, size) = (std::mem::replace(&mut self.step, 2.0), f64::from(tried));
         let next = match (self.held, self.failed) {
-            (held, None) => (held * 2).min(self.limit.most),
-            (0, Some(failed)) => Some(failed / 2).filter(|&half| half >= 10)?,
-            (held, Some(failed)) => {
-                self.limit.refinements = self.limit.refinements.checked_sub(1)?;
-                held.midpoint(failed)
-            }
+            (_, None) => ((size * step).ceil() as u32).min(self.limit.most),
+            (0, Some(_)) => Some((size / step) as u32).filter(|&less| less >= LEAST_SIZE)?,
+            (held, Some(failed)) if f64::from(failed) <= f64::from(held) * self.limit.resolution => return None,
+            (held, Some(failed)) => held.midpoint(failed),
         };
         (next > self.held).then_some(next)
     }
@@ -86,15 +103,15 @@ mod tests {
     use super::*;
 
     fn trials(first: u32, capacity: u32) -> Vec<u32> {
-        let mut search = Search { held: 0, failed: None, limit: Limit { most: 10_000, refinements: 2 } };
+        let mut search = Search::new(Limit { most: 10_000, resolution: 1.11, ..Limit::default() });
         std::iter::successors(Some(first), |&tried| search.next(tried, tried <= capacity)).collect()
     }
 
     #[test]
     fn the_search_closes_in_from_either_side_and_always_ends() {
-        assert_eq!(trials(1000, 3300), [1000, 2000, 4000, 3000, 3500]);
-        assert_eq!(trials(1000, 400), [1000, 500, 250, 375, 437]);
-        assert_eq!(trials(4000, 99_999), [4000, 8000, 10_000]);
-        assert_eq!(trials(50, 0), [50, 25, 12]);
+        assert_eq!(trials(1000, 3300), [1000, 1400, 2800, 5600, 4200, 3500, 3150, 3325]);
+        assert_eq!(trials(1000, 400), [1000, 714, 357, 535, 446, 401, 379]);
+        assert_eq!(trials(4000, 99_999), [4000, 5600, 10_000]);
+        assert_eq!(trials(50, 0), [50, 35, 17]);
     }
 }

@@ -28,16 +28,19 @@ impl Mark {
 pub(super) struct Meter {
     first: Mark,
     last: Mark,
-    latency: Histogram<u64>,
+    /// By quarter of the plan's time. The last also has whatever came later.
+    latency: [Histogram<u64>; 4],
+    quarter: Duration,
     timeline: Vec<Sample>,
 }
 
 impl Meter {
     /// What came before was the warm-up.
-    pub fn start(tally: &Tally, server: Option<Usage>) -> Self {
+    pub fn start(plan: &Plan, tally: &Tally, server: Option<Usage>) -> Self {
         tally.take_latency();
         let first = Mark::now(tally, server);
-        Self { first, last: first, latency: histogram(), timeline: Vec::new() }
+        let (latency, quarter) = (std::array::from_fn(|_| histogram()), plan.duration / 4);
+        Self { first, last: first, latency, quarter, timeline: Vec::new() }
     }
 
     /// Often enough for a plot, and seldom enough that a long run's report stays small.
@@ -54,8 +57,9 @@ impl Meter {
             p50_ms: ms(0.5),
             p99_ms: ms(0.99),
             server_resident_bytes: server.map(|usage| usage.resident_bytes),
+            generator_resident_bytes: mark.generator.resident_bytes,
         });
-        self.latency += latency;
+        self.latency[(self.elapsed().div_duration_f64(self.quarter) as usize).min(3)] += latency;
         self.last = mark;
         &self.timeline[self.timeline.len() - 1]
     }
@@ -75,7 +79,7 @@ impl Meter {
 
     /// Call it once everything has arrived: the latest tokens count towards latency too.
     pub fn finish(mut self, plan: &Plan, system: Profile, tally: &Tally, figures: Vec<Figure>) -> Outcome {
-        self.latency += tally.take_latency();
+        self.latency[3] += tally.take_latency();
         let seconds = self.elapsed().as_secs_f64();
         let busy = |before: Usage, after: Usage| after.cpu.saturating_sub(before.cpu).as_secs_f64() / seconds;
         Outcome {
@@ -84,7 +88,8 @@ impl Meter {
             figures,
             verified: tally.count(),
             seconds,
-            latency: Latency::of(&self.latency),
+            latency: Latency::of(&self.latency.iter().fold(histogram(), |all, quarter| all + quarter)),
+            quarters: self.latency.each_ref().map(Latency::of),
             server_busy: self.first.server.zip(self.last.server).map(|(before, after)| busy(before, after)),
             generator_busy: busy(self.first.generator, self.last.generator),
             timeline: self.timeline,

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use super::Disturbance;
 use super::meter::Meter;
 use crate::tally::Tally;
-use crate::{Figure, Outcome, Plan, Subscriber, System, Writer, report};
+use crate::{Figure, Outcome, Plan, Subscriber, System, Unfinished, Writer, report};
 
 /// More handshakes at once would overflow the server's socket, and measure the retry timers.
 const CONNECTING_AT_ONCE: usize = 200;
@@ -112,9 +112,9 @@ impl<'a> Session<'a> {
         let (plan, system, progress, tally) = (self.plan, self.system, self.progress, &self.tally);
         progress.set_message("warming up");
         let disturbance = self.disturbance.take();
+        self.crew.during(sleep(plan.warm_up()).map(Ok)).await?;
+        let mut meter = Meter::start(plan, tally, system.usage());
         let measure = async {
-            sleep(plan.warm_up()).await;
-            let mut meter = Meter::start(tally, system.usage());
             let (mut disturbance, mut disturbed) = (disturbance, Vec::new());
             while meter.elapsed() < plan.duration || disturbance.is_some() {
                 let pause = Meter::interval(plan);
@@ -131,10 +131,14 @@ impl<'a> Session<'a> {
                     bail!("nothing has come for {:?}", plan.patience);
                 }
             }
-            Ok((meter, disturbed))
+            Ok(disturbed)
         };
-        let meter;
-        (meter, self.disturbed) = self.crew.during(measure).await?;
+        self.disturbed = match self.crew.during(measure).await {
+            Ok(disturbed) => disturbed,
+            Err(error) => {
+                return Err(error.context(Unfinished(meter.finish(plan, system.profile(), tally, Vec::new()))));
+            }
+        };
         self.tally.stop();
         Ok(meter)
     }

@@ -26,7 +26,7 @@ pub(super) async fn replay(mut session: Session<'_>) -> Result<Outcome> {
     let tally = session.tally.for_reading_back();
     session.tally = tally.clone();
     let expected = u64::from(entries) * u64::from(plan.connections);
-    let mut meter = Meter::start(&tally, system.usage());
+    let mut meter = Meter::start(plan, &tally, system.usage());
     session.subscribe(plan.connections).await?;
     while tally.count() < expected && (meter.elapsed() < plan.duration || tally.count() == 0) {
         ensure!(meter.elapsed() < plan.duration + plan.patience, "the readers got nothing");
@@ -47,7 +47,7 @@ pub(super) async fn idle(mut session: Session<'_>) -> Result<Outcome> {
     let writer = session.writers().await?.remove(0);
     let before = resident_bytes()?;
     session.subscribe(plan.connections).await?;
-    let mut meter = Meter::start(&session.tally, system.usage());
+    let mut meter = Meter::start(plan, &session.tally, system.usage());
     session.progress.set_message("idling");
     while meter.elapsed() < plan.duration {
         let pause = Meter::interval(plan).max(Duration::from_millis(50));

@@ -26,11 +26,7 @@ impl Agents for Fascicle {
     }
 
     async fn configure(&self, base_url: &str) -> Result<()> {
-        let config = format!(
-            "name = {AGENT:?}\n[engine]\nprovider = \"openai\"\nmodel = \"loadtest\"\nbase_url = {base_url:?}\n\
-             api_key_env = \"LOADTEST_KEY\"\n"
-        );
-        self.nodes()?.deploy(&[("agent.toml", &config), (".env", "LOADTEST_KEY=none\n")]).await
+        self.nodes()?.deploy(AGENT, base_url, "").await
     }
 
     async fn conversation(&self) -> Result<Box<dyn Conversation>> {

@@ -54,10 +54,6 @@ pub(super) async fn run(target: &Fascicle, kills: u32, progress: &ProgressBar) -
 
 /// The node that leads the most shards.
 fn busiest_leader(nodes: &Nodes, status: Option<Status>) -> Result<usize> {
-    let Some(leader) = status.and_then(|status| status.nodes.into_iter().max_by_key(|node| node.leads)) else {
-        return Ok(0);
-    };
-    (0..nodes.count())
-        .find(|&index| nodes.access(index).is_ok_and(|access| access.quic.first() == Some(&leader.address)))
-        .with_context(|| format!("the leader at {} is none of the nodes that were started", leader.address))
+    let busiest = status.and_then(|status| status.nodes.into_iter().max_by_key(|node| node.leads));
+    busiest.map_or(Ok(0), |leader| nodes.index_of(&leader))
 }

@@ -10,6 +10,7 @@ use indicatif::ProgressBar;
 pub use nodes::{Launch, Nodes};
 pub use quic::Fascicle;
 
+use crate::report::mib;
 use crate::{Figure, Outcome, Plan, Scenario, System, scenario};
 
 impl Fascicle {
@@ -39,7 +40,7 @@ impl Fascicle {
         self.connect().await?.thread(&self.thread(plan.threads - 1)).await?;
         Ok([
             Figure::new("ready after a kill", start.elapsed().as_secs_f64() * 1000.0, "ms"),
-            Figure::new("memory with the stored threads", nodes.usage().resident_bytes as f64 / 1048576.0, "MiB"),
+            Figure::new("memory with the stored threads", mib(nodes.usage().resident_bytes), "MiB"),
         ])
     }
 }

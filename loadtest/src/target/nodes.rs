@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use fascicle_client::{Access, Client};
-use fascicle_wire::cluster::Status;
+use fascicle_wire::cluster::{NodeStatus, Status};
 
 use crate::Usage;
 use crate::host::{Host, Server, Site};
@@ -74,6 +74,23 @@ impl Nodes {
         self.running.borrow().iter().flatten().fold(killed, |sum, server| sum + server.usage())
     }
 
+    pub fn pids(&self) -> Vec<u32> {
+        self.running.borrow().iter().flatten().map(Server::pid).collect()
+    }
+
+    /// The index of the node that owns a thread whose id it minted. The end of such an id names its shard.
+    pub fn owner(&self, status: &Status, minted: &str) -> Result<usize> {
+        let shard = usize::from_str_radix(minted.rsplit('-').next().unwrap_or_default(), 16)?;
+        let leader = status.shards.get(shard).and_then(|shard| shard.leader);
+        self.index_of(status.nodes.iter().find(|node| Some(node.id) == leader).context("a shard has no leader")?)
+    }
+
+    pub(super) fn index_of(&self, node: &NodeStatus) -> Result<usize> {
+        (0..self.count())
+            .find(|&index| self.access(index).is_ok_and(|access| access.quic.first() == Some(&node.address)))
+            .with_context(|| format!("the node at {} is none of those that were started", node.address))
+    }
+
     /// The cluster's status, once it could lose a node. A smaller cluster has none worth waiting for.
     pub(super) async fn settled(&self, client: &Client) -> Result<Option<Status>> {
         let deadline = Instant::now() + PROTECTED_WITHIN;
@@ -92,11 +109,16 @@ impl Nodes {
         Ok(None)
     }
 
-    /// Deploys an agent that consists of these files.
-    pub(super) async fn deploy(&self, files: &[(&str, &str)]) -> Result<()> {
+    /// Deploys an agent whose provider is at `base_url`, with `more` at the end of its `agent.toml`.
+    pub async fn deploy(&self, name: &str, base_url: &str, more: &str) -> Result<()> {
+        let config = format!(
+            "name = {name:?}\n[engine]\nprovider = \"openai\"\nmodel = \"loadtest\"\nbase_url = {base_url:?}\n\
+             api_key_env = \"LOADTEST_KEY\"\n{more}"
+        );
         let folder = self.site.path("agent");
         std::fs::create_dir_all(&folder)?;
-        files.iter().try_for_each(|(name, text)| std::fs::write(folder.join(name), text))?;
+        std::fs::write(folder.join("agent.toml"), config)?;
+        std::fs::write(folder.join(".env"), "LOADTEST_KEY=none\n")?;
         self.command(&["deploy", &folder.to_string_lossy()]).await.map(drop)
     }
 
@@ -119,7 +141,8 @@ impl Nodes {
         Ok(())
     }
 
-    fn fascicle(&self, words: &[&str], index: usize) -> Command {
+    /// A command that works on this node's folder.
+    pub fn fascicle(&self, words: &[&str], index: usize) -> Command {
         let mut command = Command::new(&self.launch.binary);
         // The user's settings could point a test node at their real data or cluster.
         for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FASCICLE_")) {

@@ -10,8 +10,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use indicatif::ProgressBar;
-pub use provider::endless_prompt;
-use provider::{ANSWER, Provider};
+use provider::ANSWER;
+pub use provider::{Provider, endless_prompt, shell_prompt};
 use tokio::time::timeout;
 
 use super::session::Session;

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use memchr::memmem;
+use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
@@ -19,6 +20,7 @@ use crate::{Writer, token};
 /// The whole answer to any prompt but an endless one.
 pub(super) const ANSWER: &str = "Twenty bytes of text";
 const ENDLESS: &str = "Never stop, ";
+const SHELL: &str = "Run this: ";
 const HEAD: &[u8] = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
 const CHUNK_START: &str =
     r#"data: {"id":"chatcmpl-loadtest","object":"chat.completion.chunk","created":1700000000,"model":"loadtest","#;
@@ -30,6 +32,11 @@ pub fn endless_prompt(thread: u32) -> String {
     format!("{ENDLESS}{}", token::letters(thread).escape_ascii())
 }
 
+/// The model runs this line, which must need no escape in JSON, and then answers.
+pub fn shell_prompt(line: &str) -> String {
+    format!("{SHELL}{line}")
+}
+
 /// An answer that is still open, and what its socket has yet to take.
 struct Open {
     stream: TcpStream,
@@ -39,7 +46,7 @@ struct Open {
 /// By thread.
 type Answers = Rc<RefCell<Vec<Option<Open>>>>;
 
-pub(super) struct Provider {
+pub struct Provider {
     base_url: String,
     answers: Answers,
     _listening: JoinSet<()>,
@@ -62,7 +69,7 @@ impl Provider {
     }
 
     /// Waits until every thread's answer is open.
-    pub async fn writer(&self) -> Model {
+    pub(super) async fn writer(&self) -> Model {
         while self.answers.borrow().iter().any(Option::is_none) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
@@ -91,7 +98,12 @@ async fn serve(stream: TcpStream, answers: Answers) -> Result<()> {
             *answers.borrow_mut().get_mut(thread as usize).context("no such thread")? = Some(open);
             return Ok(());
         }
-        put_delta(&mut reply, ANSWER.as_bytes());
+        match memmem::find(&body, SHELL.as_bytes()).filter(|_| memmem::find(&body, b"tool_call_id").is_none()) {
+            Some(at) => {
+                put_call(&mut reply, body[at + SHELL.len()..].split(|&byte| byte == b'"').next().unwrap_or_default())
+            }
+            None => put_delta(&mut reply, ANSWER.as_bytes()),
+        }
         put_chunk(&mut reply, &[CHUNK_START.as_bytes(), FINISH.as_bytes(), b"\n\ndata: [DONE]\n\n"]);
         put_chunk(&mut reply, &[]);
         stream.write_all(&reply).await?;
@@ -115,6 +127,14 @@ async fn request(stream: &mut BufReader<TcpStream>) -> Result<Vec<u8>> {
 fn put_delta(out: &mut Vec<u8>, text: &[u8]) {
     let (before, after) = (br#""choices":[{"index":0,"delta":{"content":""#, b"\"},\"finish_reason\":null}]}\n\n");
     put_chunk(out, &[CHUNK_START.as_bytes(), before, text, after]);
+}
+
+fn put_call(out: &mut Vec<u8>, line: &[u8]) {
+    let arguments = json!({"code": String::from_utf8_lossy(line)}).to_string();
+    let call =
+        json!({"index": 0, "id": "c1", "type": "function", "function": {"name": "shell", "arguments": arguments}});
+    let choices = json!([{"index": 0, "delta": {"tool_calls": [call]}}]);
+    put_chunk(out, &[format!("{CHUNK_START}\"choices\":{choices}}}\n\n").as_bytes()]);
 }
 
 fn put_chunk(out: &mut Vec<u8>, parts: &[&[u8]]) {
