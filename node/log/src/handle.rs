@@ -123,10 +123,26 @@ impl Log {
 
     /// Threads in the order of their ids.
     pub async fn threads(&self, after: Option<&str>, limit: usize) -> Result<ThreadList, Fault> {
-        let query = &Query::Threads { after: after.map(str::to_owned), limit: narrow(limit.saturating_add(1)) };
-        let shards = (0..self.shard_count()).map(|shard| async move { ask!(self, shard, query.clone() => Threads) });
-        let mut threads = try_join_all(shards).await?.concat();
-        threads.sort_unstable_by(|a, b| a.id.cmp(&b.id));
+        let (mut threads, wanted) = (Vec::<ThreadInfo>::new(), limit.saturating_add(1));
+        // Threads are spread evenly, so each shard is first asked for little more than its share.
+        let mut share = (wanted / usize::from(self.shard_count()) / 2 * 3).saturating_add(8);
+        while threads.len() < wanted {
+            share = share.min(wanted - threads.len());
+            let after = threads.last().map(|last| &*last.id).or(after).map(str::to_owned);
+            let query = &Query::Threads { after, limit: narrow(share) };
+            let shards =
+                (0..self.shard_count()).map(|shard| async move { ask!(self, shard, query.clone() => Threads) });
+            let answers = try_join_all(shards).await?;
+            let complete_to =
+                answers.iter().filter_map(|answer| answer.get(share - 1)).map(|last| last.id.clone()).min();
+            let is_complete = |thread: &ThreadInfo| complete_to.as_ref().is_none_or(|end| thread.id <= *end);
+            threads.extend(answers.into_iter().flatten().filter(is_complete));
+            threads.sort_by(|a, b| a.id.cmp(&b.id));
+            if complete_to.is_none() {
+                break;
+            }
+            share = share.saturating_mul(2);
+        }
         let has_more = threads.len() > limit;
         threads.truncate(limit);
         let next_cursor = threads.last().map(|last| &*last.id).or(after).map(str::to_owned);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fascicle_wire::frame::ALPN;
 use quinn_proto::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn_proto::{AckFrequencyConfig, EndpointConfig, HashedConnectionIdGenerator, TransportConfig, VarInt};
+use quinn_proto::{AckFrequencyConfig, EndpointConfig, RandomConnectionIdGenerator, TransportConfig, VarInt};
 pub use quinn_proto::{ClientConfig, ServerConfig};
 use rustls::server::{NoServerSessionStorage, ResolvesServerCert};
 
@@ -26,10 +26,14 @@ pub(crate) const MAX_CONNECTIONS: usize = 100_000;
 /// Past this many unfinished handshakes, a client must first prove its address.
 pub(crate) const MAX_UNPROVEN_HANDSHAKES: usize = 1024;
 
-fn transport(receive_window_bytes: u32, streams: u8) -> Arc<TransportConfig> {
-    // An acknowledgement costs as much as a packet of entries, so a stream of small packets shares one.
+/// An acknowledgement costs as much as a packet of entries, so a stream of small packets shares one.
+pub fn sparse_acks() -> Option<AckFrequencyConfig> {
     let mut acks = AckFrequencyConfig::default();
     acks.ack_eliciting_threshold(VarInt::from_u32(7));
+    Some(acks)
+}
+
+fn transport(receive_window_bytes: u32, streams: u8) -> Arc<TransportConfig> {
     let mut transport = TransportConfig::default();
     transport
         .max_concurrent_bidi_streams(streams.into())
@@ -37,7 +41,7 @@ fn transport(receive_window_bytes: u32, streams: u8) -> Arc<TransportConfig> {
         .stream_receive_window(RECEIVE_WINDOW_BYTES.into())
         .receive_window(receive_window_bytes.into())
         .datagram_receive_buffer_size(None)
-        .ack_frequency_config(Some(acks))
+        .ack_frequency_config(sparse_acks())
         .initial_rtt(Duration::from_millis(50))
         .max_idle_timeout(Some(IDLE_TIMEOUT.try_into().expect("the timeout is small")));
     Arc::new(transport)
@@ -69,12 +73,11 @@ pub fn server(certificates: Arc<dyn ResolvesServerCert>) -> ServerConfig {
 /// With the same `secret` after a restart, a node resets its old connections, so clients need not wait for a timeout.
 pub(crate) fn endpoint(secret: &[u8]) -> EndpointConfig {
     let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, secret);
-    let derive = |purpose: &str| ring::hmac::sign(&key, purpose.as_bytes());
-    let id_key = u64::from_le_bytes(*derive("connection ids").as_ref().first_chunk().expect("SHA-256 has 32 bytes"));
-    let mut config =
-        EndpointConfig::new(Arc::new(ring::hmac::Key::new(ring::hmac::HMAC_SHA256, derive("resets").as_ref())));
-    config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
+    let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, ring::hmac::sign(&key, b"resets").as_ref());
+    let mut config = EndpointConfig::new(Arc::new(key));
+    // The default ids have 24 random bits. Among thousands, an old one would match a new one, and get no reset.
+    config.cid_generator(|| Box::new(RandomConnectionIdGenerator::new(8)));
     // A reset is smaller than the packet that caused it, so answering often amplifies nothing.
-    config.min_reset_interval(Duration::from_micros(50));
+    config.min_reset_interval(Duration::ZERO);
     config
 }

@@ -33,7 +33,7 @@ type Outcome = Result<Written, Fault>;
 
 pub(super) struct Forwarding {
     shards: Vec<Outbox>,
-    pace: Pace,
+    pace: Arc<Pace>,
 }
 
 #[derive(Default)]
@@ -71,7 +71,7 @@ impl Drop for Caller {
 
 impl Forwarding {
     pub fn new(shards: u16) -> Self {
-        Self { shards: (0..shards).map(|_| Outbox::default()).collect(), pace: Pace::default() }
+        Self { shards: (0..shards).map(|_| Outbox::default()).collect(), pace: Arc::default() }
     }
 
     /// Answers what still waits.
@@ -130,6 +130,7 @@ impl Cluster {
             let (writes, callers) = outbox.next_batch();
             let load = Load { writes: writes.len(), bytes: callers.iter().map(|caller| caller.cost_bytes).sum() };
             pace.depart(load);
+            let left = Instant::now();
             let again = match owner {
                 Ok(owner) if owner == self.me => self.submit_here(shard, writes, callers),
                 Ok(owner) => self.submit_there(shard, owner, writes, callers).await,
@@ -138,7 +139,7 @@ impl Cluster {
                     Vec::new()
                 }
             };
-            pace.answer(load);
+            pace.answer(load, left.elapsed() * crate::propose::tune("FWD", 100) / 100);
             outbox.unanswered.fetch_sub(load.writes - again.len(), AcqRel);
             if !again.is_empty() {
                 again.iter().for_each(|(_, caller)| pace.arrive(caller.cost_bytes));
@@ -222,7 +223,9 @@ impl Outbox {
     fn due(&self, pace: &Pace) -> Option<Instant> {
         let waiting = self.waiting.lock();
         let (_, first) = waiting.front()?;
-        pace.lets_go(first.round, Load { writes: 1, bytes: first.cost_bytes }).then_some(first.deadline)
+        (crate::propose::tune("FGATE", 1) == 0
+            || pace.lets_go(first.round, Load { writes: 1, bytes: first.cost_bytes }))
+        .then_some(first.deadline)
     }
 
     fn next_batch(&self) -> (Vec<Write>, Vec<Caller>) {

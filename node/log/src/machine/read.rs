@@ -90,10 +90,18 @@ impl Machine {
 
     fn threads(&self, after: Option<&str>, limit: usize) -> Result<Vec<ThreadInfo>, Stop> {
         let range = keys::within_after(keys::THREADS, after.map(|after| keys::thread(after.as_bytes())));
-        let mut threads = Vec::new();
-        self.scan(range, Wanted::Keys, |key, _| {
+        let (mut threads, saves) = (Vec::new(), self.state.lock().threads.saves());
+        self.scan(range, Wanted::Values, |key, row| {
             let id = String::from_utf8_lossy(&key[keys::THREADS.len()..]);
-            match self.with_thread(&id, |thread| thread.info(&id)) {
+            let state = self.state.lock();
+            // The row is behind only if the thread is in memory, or has left it during the scan.
+            let is_current = state.threads.saves() == saves && state.threads.get(id.as_bytes()).is_none();
+            drop(state);
+            let thread = match is_current {
+                true => Thread::load(id.as_bytes(), Some(row), |_| Ok(None)).map(|thread| thread.info(&id)),
+                false => self.with_thread(&id, |thread| thread.info(&id)),
+            };
+            match thread {
                 Ok(thread) => threads.push(thread),
                 // Deleted meanwhile.
                 Err(Stop::Refused(_)) => {}

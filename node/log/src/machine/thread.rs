@@ -45,7 +45,10 @@ struct Fixed {
 }
 
 #[derive(Default)]
-pub struct Threads(HashMap<Box<[u8]>, Thread>);
+pub struct Threads {
+    by_id: HashMap<Box<[u8]>, Thread>,
+    saves: u64,
+}
 
 impl Thread {
     pub fn new(spec: ThreadSpec, created_ms: u64) -> Self {
@@ -109,7 +112,7 @@ impl Thread {
 
 impl Threads {
     pub fn get(&self, id: &[u8]) -> Option<&Thread> {
-        self.0.get(id)
+        self.by_id.get(id)
     }
 
     /// Hands the thread to `change`, having loaded it if need be.
@@ -120,7 +123,7 @@ impl Threads {
         rows: &mut Rows,
         change: impl FnOnce(&mut Thread, &mut Rows) -> Result<T, Stop>,
     ) -> Result<T, Stop> {
-        let thread = match self.0.get_mut(id) {
+        let thread = match self.by_id.get_mut(id) {
             Some(thread) => thread,
             None => self.insert(id, Thread::load(id, rows.get(&keys::thread(id))?, |key| rows.get(key))?, rows),
         };
@@ -129,17 +132,23 @@ impl Threads {
 
     pub fn insert(&mut self, id: &[u8], thread: Thread, rows: &mut Rows) -> &mut Thread {
         rows.unsaved_bytes += THREAD_BYTES;
-        self.0.entry(id.into()).insert_entry(thread).into_mut()
+        self.by_id.entry(id.into()).insert_entry(thread).into_mut()
     }
 
     pub fn remove(&mut self, id: &[u8]) {
-        self.0.remove(id);
+        self.by_id.remove(id);
+    }
+
+    /// How often threads may have left memory.
+    pub fn saves(&self) -> u64 {
+        self.saves
     }
 
     /// Saves the threads that changed, and forgets the others.
     pub fn save(&mut self, rows: &mut Rows) {
         let mut kept = 0;
-        self.0.retain(|id, thread| {
+        self.saves += 1;
+        self.by_id.retain(|id, thread| {
             let changed = std::mem::take(&mut thread.dirty);
             if changed {
                 thread.save(id, rows);
@@ -147,7 +156,7 @@ impl Threads {
             }
             changed && kept <= KEPT_THREADS
         });
-        self.0.shrink_to(2 * self.0.len());
+        self.by_id.shrink_to(2 * self.by_id.len());
     }
 }
 

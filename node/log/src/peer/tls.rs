@@ -63,6 +63,7 @@ fn transport(streams: u32, receive_window_bytes: u32) -> Arc<TransportConfig> {
         .datagram_receive_buffer_size(None)
         .stream_receive_window((WINDOW_BYTES / 4).into())
         .receive_window(receive_window_bytes.into())
+        .ack_frequency_config(fascicle_quic::settings::sparse_acks())
         .send_window(WINDOW_BYTES.into())
         // The default, 333 ms, would make one lost packet of a handshake cost a second.
         .initial_rtt(Duration::from_millis(30))

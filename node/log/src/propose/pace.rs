@@ -5,10 +5,12 @@
 //! gate closes, and the shards leave together, in rounds. A round ends after a few milliseconds, or as soon as nearly as
 //! many writes wait as were unanswered in the round before: callers that await their answers have nothing more to send.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
@@ -44,6 +46,8 @@ struct Gate {
     flying_writes: usize,
     /// The most that were unanswered at once in this round.
     peak_writes: usize,
+    /// How long answers have lately taken.
+    latency: Duration,
 }
 
 /// What some writes weigh together.
@@ -65,10 +69,22 @@ impl Pace {
     }
 
     #[inline]
-    pub fn arrive(&self, bytes: usize) {
+    pub fn arrive(self: &Arc<Self>, bytes: usize) {
         self.unanswered_bytes.fetch_add(bytes, Relaxed);
         if self.waiting_writes.fetch_add(1, Relaxed) + 1 == self.expected_writes.load(Relaxed) {
-            self.end_round(self.round());
+            self.end_round_soon();
+        }
+    }
+
+    /// The caller's runtime first hands in whatever else it has.
+    fn end_round_soon(self: &Arc<Self>) {
+        let (pace, round) = (self.clone(), self.round());
+        match Handle::try_current() {
+            Ok(runtime) => drop(runtime.spawn(async move {
+                tokio::task::yield_now().await;
+                pace.end_round(round);
+            })),
+            Err(_) => pace.end_round(round),
         }
     }
 
@@ -100,17 +116,18 @@ impl Pace {
             let now = Instant::now();
             let repaid = gate.repaid.map_or(now, |repaid| repaid.max(now)) + BUDGET / BUDGET_PROPOSALS;
             gate.repaid = Some(repaid);
-            if repaid >= now + BUDGET {
+            if repaid >= now + BUDGET || unanswered >= tune("CROWD", 64) as usize {
                 self.start_round(&mut gate, 0);
             }
         }
     }
 
-    pub fn answer(&self, load: Load) {
+    pub fn answer(&self, load: Load, took: Duration) {
         self.unanswered_bytes.fetch_sub(load.bytes, Relaxed);
         let mut gate = self.gate.lock();
         self.note_peak(&mut gate);
         gate.flying_writes -= load.writes;
+        gate.latency = (3 * gate.latency + took.min(Duration::from_millis(50))) / 4;
     }
 
     fn end_round(&self, round: u64) {
@@ -136,12 +153,20 @@ impl Pace {
         // Not quite all, so that a trickle of other writes does not hold up those who wait.
         self.expected_writes.store(peak - peak / 16, Relaxed);
         let time = BUDGET + TIME_PER_WRITE.saturating_mul(last_writes as u32);
-        gate.deadline = Some(Instant::now() + time.min(LONGEST_ROUND));
+        gate.deadline =
+            Some(Instant::now() + time.max(gate.latency * tune("LAT", 100) / 100).min(LONGEST_ROUND * tune("MAX", 1)));
     }
 
     fn note_peak(&self, gate: &mut Gate) {
         gate.peak_writes = gate.peak_writes.max(self.waiting_writes.load(Relaxed) + gate.flying_writes);
     }
+}
+
+pub fn tune(name: &str, default: u32) -> u32 {
+    static VARS: std::sync::LazyLock<Vec<(String, u32)>> = std::sync::LazyLock::new(|| {
+        std::env::vars().filter_map(|(k, v)| Some((k.strip_prefix("T_")?.to_owned(), v.parse().ok()?))).collect()
+    });
+    VARS.iter().find(|(k, _)| k == name).map_or(default, |(_, v)| *v)
 }
 
 #[cfg(test)]
@@ -153,23 +178,22 @@ mod tests {
     const ONE: Load = Load { writes: 1, bytes: 0 };
 
     /// A pace whose gate has closed behind this many writes, which are all answered.
-    fn after_burst(writes: usize) -> Pace {
-        let pace = Pace::default();
+    fn after_burst(writes: usize) -> Arc<Pace> {
+        let pace = Arc::<Pace>::default();
         (0..writes).for_each(|_| pace.arrive(0));
-        pace.gate.lock().repaid = Some(Instant::now() + Duration::from_secs(3600));
         pace.depart(Load { writes, bytes: 0 });
-        pace.answer(Load { writes, bytes: 0 });
+        pace.answer(Load { writes, bytes: 0 }, Duration::ZERO);
         pace
     }
 
     #[test]
     fn a_lone_caller_never_waits() {
-        let pace = Pace::default();
+        let pace = Arc::<Pace>::default();
         for _ in 0..1000 {
             pace.arrive(0);
             assert!(pace.lets_go(pace.round(), ONE));
             pace.depart(ONE);
-            pace.answer(ONE);
+            pace.answer(ONE, Duration::ZERO);
         }
     }
 

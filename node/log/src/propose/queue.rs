@@ -54,6 +54,7 @@ pub struct Callers {
     pace: Arc<Pace>,
     callers: Vec<Done>,
     load: Load,
+    left: Instant,
 }
 
 impl Queue {
@@ -161,7 +162,7 @@ impl Queue {
 
     fn depart(&self, Gathering { encoder, callers, load, .. }: Gathering) -> (Encoder, Callers) {
         self.pace.depart(load);
-        (encoder, Callers { pace: self.pace.clone(), callers, load })
+        (encoder, Callers { pace: self.pace.clone(), callers, load, left: Instant::now() })
     }
 }
 
@@ -178,7 +179,7 @@ impl Drop for Seal<'_> {
 impl Callers {
     pub fn answer(mut self, outcomes: impl IntoIterator<Item = Result<Written, Fault>>) {
         // Before the answers, since one may bring the caller's next write at once.
-        self.pace.answer(std::mem::take(&mut self.load));
+        self.pace.answer(std::mem::take(&mut self.load), self.left.elapsed());
         let mut outcomes = outcomes.into_iter();
         for done in self.callers.drain(..) {
             done(outcomes.next().unwrap_or_else(|| Err(unknown())));
@@ -192,7 +193,9 @@ impl Callers {
 
 impl Drop for Callers {
     fn drop(&mut self) {
-        self.pace.answer(self.load);
+        if self.load.writes > 0 {
+            self.pace.answer(self.load, self.left.elapsed());
+        }
         self.callers.drain(..).for_each(|done| done(Err(unknown())));
     }
 }
