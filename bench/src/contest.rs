@@ -32,6 +32,12 @@ pub enum Row {
     Idle,
 }
 
+impl Row {
+    pub fn is_a_cost(self) -> bool {
+        matches!(self, Self::Idle | Self::Agents | Self::Capsule)
+    }
+}
+
 pub enum Work {
     Load(Plan),
     /// The figure is the largest size held. The search starts at this size, or else where each system's limit has been.
@@ -47,6 +53,9 @@ pub struct Contest {
     pub rivals: Vec<Entrant>,
     /// Reported beside them.
     others: Vec<Entrant>,
+    scale: f64,
+    /// The work and the rivals are those that the target speaks of.
+    pub is_as_stated: bool,
 }
 
 impl Contest {
@@ -55,7 +64,7 @@ impl Contest {
         const DURABLE: &[Entrant] = &[ValkeyStreams, Jetstream, DurableStreams];
         let plan =
             |scenario| Plan { duration: Duration::from_secs(if quick { 2 } else { 5 }), ..Plan::usual(scenario) };
-        let hurried = Limit { resolution: 1.11, within: Duration::from_secs(35), ..Limit::default() };
+        let hurried = Limit { resolution: 1.11, within: Duration::from_secs(25), ..Limit::default() };
         let load = |scenario| Work::Load(plan(scenario));
         let search = |scenario| Work::Search(plan(scenario), if quick { hurried } else { Limit::default() }, None);
         let (many, few) = if quick { (2, 1) } else { (5, 3) };
@@ -65,6 +74,8 @@ impl Contest {
             rounds,
             rivals: rivals.into(),
             others: others.into(),
+            scale: 1.0,
+            is_as_stated: true,
         };
         vec![match row {
             Row::Burst => {
@@ -115,13 +126,24 @@ impl Contest {
         }
     }
 
-    pub fn resize(&mut self, sizes: &Sizes) -> Result<()> {
-        if let Work::Search(_, _, first) = &mut self.work {
-            *first = if self.row == Row::Fleet { sizes.threads } else { sizes.connections };
-        }
-        if let Work::Load(plan) | Work::Search(plan, ..) = &mut self.work {
-            *plan = plan.clone().resized(sizes)?;
-        }
+    pub fn resize(&mut self, scale: f64, sizes: &Sizes) -> Result<()> {
+        let scaled = |size: u32| (f64::from(size) * scale).ceil() as u32;
+        let (plan, searched) = match &mut self.work {
+            Work::Load(plan) => (plan, None),
+            Work::Search(plan, limit, first) => {
+                *first = if self.row == Row::Fleet { sizes.threads } else { sizes.connections };
+                limit.most = scaled(limit.most);
+                (plan, *first)
+            }
+            Work::Capsule(_) => return Ok(()),
+        };
+        let Sizes { threads, connections, rate, in_flight, batch, entries, .. } = *sizes;
+        let changes = [threads, connections, rate, in_flight, batch, entries].iter().flatten().count();
+        self.is_as_stated &= scale == 1.0 && changes == searched.iter().count();
+        let threads = if plan.threads == 1 { 1 } else { scaled(plan.threads) };
+        let (connections, entries) = (scaled(plan.connections), scaled(plan.entries));
+        *plan = Plan { threads, connections, entries, ..plan.clone() }.resized(sizes)?;
+        self.scale = scale;
         Ok(())
     }
 
@@ -132,6 +154,7 @@ impl Contest {
 
     /// Keeps only the chosen peers.
     pub fn choose(&mut self, chosen: &[Entrant]) {
+        self.is_as_stated &= self.rivals.iter().all(|rival| chosen.contains(rival));
         self.rivals.retain(|entrant| chosen.contains(entrant));
         let batches = self.rivals.contains(&Entrant::DurableStreams);
         self.others.retain(|entrant| chosen.contains(entrant) || (batches && *entrant == Entrant::FascicleBatched));
@@ -162,7 +185,8 @@ impl Contest {
         match &self.work {
             Work::Load(plan) => arena.host.generate(async || trial(entrant, plan, arena).await).map(Run::from),
             Work::Search(plan, limit, first) => {
-                let first = last.or(*first).unwrap_or(self.expected_limit(entrant));
+                let first =
+                    last.or(*first).unwrap_or((f64::from(self.expected_limit(entrant)) * self.scale).ceil() as u32);
                 let plan = match self.row {
                     Row::Fleet => Plan { threads: first, ..plan.clone() },
                     _ => Plan { connections: first, ..plan.clone() },

@@ -1,6 +1,7 @@
 //! `fleet` at one size for a long time, which must take it through many checkpoints and compactions.
 
-use std::time::Duration;
+use std::pin::pin;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
@@ -43,11 +44,13 @@ pub fn run(args: &Args, arena: &Arena, output: &Output) -> Result<()> {
     let needed = f64::from(threads * plan.rate) * args.seconds as f64 * DISK_BYTES_PER_TOKEN;
     ensure!(arena.host.free_bytes()? as f64 > needed, "this needs {:.0} GB of disk; pass --scratch", needed / 1e9);
     let held = arena.host.generate(async || {
-        let mut held = std::pin::pin!(run(&plan));
+        let (mut held, started) = (pin!(run(&plan)), Instant::now());
         loop {
             match tokio::time::timeout(REPORT_EVERY, &mut held).await {
                 Ok(held) => return held,
-                Err(_) if arena.progress.is_hidden() => eprintln!("{}", arena.progress.message()),
+                Err(_) if arena.progress.is_hidden() => {
+                    eprintln!("{:.0?}: {}", started.elapsed(), arena.progress.message())
+                }
                 Err(_) => {}
             }
         }

@@ -18,7 +18,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, Subcommand, ValueEnum, value_parser};
 use fascicle_loadtest::Sizes;
 use fascicle_loadtest::host::{self, Host};
@@ -58,6 +58,9 @@ struct Args {
     /// Runs of each system in each scenario [default: 3 to 5; with --quick, 1 or 2]
     #[arg(long, value_parser = value_parser!(u32).range(1..=100))]
     rounds: Option<u32>,
+    /// Multiplies the sizes of every scenario, or of every case of `wide`
+    #[arg(long, default_value_t = 1.0, global = true)]
+    scale: f64,
     /// Where to write the tables and plots [default: target/bench]
     #[arg(long, value_name = "DIR", global = true)]
     out: Option<PathBuf>,
@@ -94,11 +97,13 @@ fn run(args: Args) -> Result<()> {
         }
         return Ok(());
     }
+    ensure!((0.001..=10.0).contains(&args.scale), "give a --scale from 0.001 to 10");
     let contests = if args.alone.is_none() { contests(&args)? } else { Vec::new() };
     let output = Output::new(args.out.unwrap_or_else(|| programs::workspace().join("target/bench")), args.json)?;
     let arena = Arena { host: Host::new(&args.host, true)?, fascicle: programs::fascicle()?, progress: progress_bar() };
     match &args.alone {
-        Some(Alone::Wide(args)) => wide::run(args, &arena, &output),
+        Some(Alone::Wide(cases)) => wide::run(cases, args.scale, &arena, &output),
+        Some(Alone::Hold(_)) if args.scale != 1.0 => bail!("hold has no use for --scale; give it --threads"),
         Some(Alone::Hold(args)) => hold::run(args, &arena, &output),
         None => compare(&contests, &arena, &output),
     }
@@ -108,7 +113,7 @@ fn contests(args: &Args) -> Result<Vec<Contest>> {
     let rows = if args.scenarios.is_empty() { Row::value_variants() } else { &args.scenarios };
     let mut contests: Vec<_> = rows.iter().flat_map(|&row| Contest::of(row, args.quick)).collect();
     for contest in &mut contests {
-        contest.resize(&args.sizes)?;
+        contest.resize(args.scale, &args.sizes)?;
         contest.rounds = args.rounds.unwrap_or(contest.rounds);
         match &args.peers {
             Some(chosen) => contest.choose(chosen),
@@ -117,8 +122,9 @@ fn contests(args: &Args) -> Result<Vec<Contest>> {
         }
     }
     contests.retain(|contest| contest.entrants().count() > 1);
-    let unopposed = args.scenarios.iter().find(|&&row| contests.iter().all(|contest| contest.row != row));
-    unopposed.map_or(Ok(()), |&row| Err(anyhow!("none of those peers takes part in {}", name(row))))?;
+    for &row in &args.scenarios {
+        ensure!(contests.iter().any(|contest| contest.row == row), "none of those peers takes part in {}", name(row));
+    }
     contests.iter().flat_map(Contest::entrants).try_for_each(Entrant::check_installed)?;
     Ok(contests)
 }

@@ -29,7 +29,13 @@ pub fn write(standings: &[Standing], output: &Output) -> Result<()> {
     let bar = |verdict: &Verdict| {
         let (ratio, peer) = verdict.ratio.zip(verdict.peer.as_ref())?;
         let (name, label) = (verdict.name.clone(), format!("{} {peer}", times(ratio)));
-        Some(Bar { name, values: [ratio; 3], label, highlighted: verdict.met, target: verdict.target_ratio })
+        Some(Bar {
+            name,
+            values: [ratio; 3],
+            label,
+            highlighted: verdict.met == Some(true),
+            target: verdict.target_ratio,
+        })
     };
     let title = "Fascicle against the best peer (blue: target met; mark: target)";
     let plot = output.plot("summary", &bars(title, &verdicts.iter().filter_map(bar).collect::<Vec<_>>())?)?;
@@ -46,12 +52,14 @@ fn machine() -> String {
 }
 
 fn section(standing: &Standing, output: &Output) -> Result<String> {
-    let (Verdict { name, unit, .. }, systems) = (&standing.verdict, &standing.systems);
+    let (Verdict { name, unit, less_is_better, .. }, systems) = (&standing.verdict, &standing.systems);
     let bar = |score: &Score| {
         let (Spread { median, min, max }, highlighted) = (score.spread?, score.entrant.is_ours());
         Some(Bar { name: score.label(), values: [min, median, max], label: rounded(median), highlighted, target: None })
     };
-    let medians = bars(&format!("{name}: {unit}"), &systems.iter().filter_map(bar).collect::<Vec<_>>())?;
+    let better = if *less_is_better { "less" } else { "more" };
+    let medians =
+        bars(&format!("{name}: {unit} ({better} is better)"), &systems.iter().filter_map(bar).collect::<Vec<_>>())?;
     let labels: Vec<_> = systems.iter().map(Score::label).collect();
     let latencies =
         labels.iter().zip(systems).filter_map(|(label, score)| Some((&**label, score.typical()?.latency.as_ref()?)));
@@ -89,7 +97,7 @@ fn summary_rows<'a>(verdicts: impl Iterator<Item = &'a Verdict>) -> Vec<Vec<Stri
                 .chain(bounds)
                 .collect::<Vec<_>>()
                 .join(", "),
-            yes(verdict.met),
+            verdict.met.map_or("Not judged".into(), yes),
         ]
     };
     let headings = ["Scenario", "Figure", "Fascicle", "Best peer", "Ratio", "Target", "Met"];
@@ -132,7 +140,7 @@ fn notes(standing: &Standing) -> String {
         let mut parts = Vec::new();
         if let Some(run) = score.typical() {
             parts.extend((index == 0 || Some(&run.work) != ours).then(|| run.work.clone()));
-            parts.extend(run.figures[0].name.ends_with("at least").then(|| "held the largest size tried".into()));
+            parts.extend(score.is_lower_bound().then(|| "held the largest size tried".into()));
             let further = run.figures[1..].iter().filter_map(|figure| score.figure(figure.name));
             parts.extend(further.map(|figure| format!("{}: {figure}", figure.name)));
         }

@@ -24,11 +24,12 @@ pub struct Verdict {
     /// Fascicle's advantage over `peer`, the best of those that the target names. Above 1, Fascicle is ahead.
     pub ratio: Option<f64>,
     pub peer: Option<String>,
-    /// It never is while a rival has no figure.
-    pub met: bool,
+    /// It never is while a rival has no figure or an unknown limit. Other work than the target's is not judged.
+    pub met: Option<bool>,
     /// Tells apart the figures of a scenario that has two.
     pub name: String,
     pub unit: String,
+    pub less_is_better: bool,
     /// The two medians behind the ratio.
     pub ours: Option<f64>,
     pub theirs: Option<f64>,
@@ -107,6 +108,11 @@ impl Score {
         self.runs.get(self.runs.len() / 2)
     }
 
+    /// It held the largest size that its search may try.
+    pub fn is_lower_bound(&self) -> bool {
+        self.typical().is_some_and(|run| run.figures[0].name.ends_with("at least"))
+    }
+
     /// The named figure, as the median of the runs that have it.
     pub fn figure(&self, name: &str) -> Option<Figure> {
         let named = || self.runs.iter().flat_map(|run| &run.figures).filter(|figure| figure.name == name);
@@ -157,11 +163,7 @@ fn opposite(systems: &[Score], peer: Entrant) -> Option<f64> {
 }
 
 fn advantage(row: Row, ours: f64, theirs: f64) -> f64 {
-    match row {
-        // Their figures are costs.
-        Row::Idle | Row::Agents | Row::Capsule => theirs / ours,
-        _ => ours / theirs,
-    }
+    if row.is_a_cost() { theirs / ours } else { ours / theirs }
 }
 
 impl Verdict {
@@ -174,17 +176,21 @@ impl Verdict {
             Some(Bound { figure: name.into(), value, most, unit: unit.into() })
         };
         let bounds: Vec<_> = limits.iter().filter_map(bound).collect();
-        let is_ahead = |target| ratio >= Some(target) && rivals().all(|score| score.ratio.is_some());
+        let is_ahead =
+            |target| ratio >= Some(target) && rivals().all(|score| score.ratio.is_some() && !score.is_lower_bound());
         let is_within = bounds.iter().filter(|bound| bound.value <= bound.most).count() == limits.len();
         Self {
             scenario: crate::name(contest.row),
             ratio,
             peer: peer.map(|score| score.name.clone()),
-            met: systems[0].failures.is_empty() && is_within && target_ratio.is_none_or(is_ahead),
+            met: contest
+                .is_as_stated
+                .then(|| systems[0].failures.is_empty() && is_within && target_ratio.is_none_or(is_ahead)),
             name: contest.name(),
             unit: systems.iter().find_map(Score::typical).map_or("", |run| run.figures[0].unit).into(),
             ours: peer.map_or(systems[0].spread.map(|ours| ours.median), |peer| opposite(systems, peer.entrant)),
             theirs: peer.and_then(|score| Some(score.spread?.median)),
+            less_is_better: contest.row.is_a_cost(),
             target_ratio,
             bounds,
         }
@@ -211,7 +217,7 @@ mod tests {
         };
         let runs = runs.iter().map(|(entrant, values)| (*entrant, values.iter().map(run).collect()));
         let Verdict { ratio, peer, met, .. } = Standing::new(&Contest::of(row, true)[0], runs.collect()).verdict;
-        (ratio, peer, met)
+        (ratio, peer, met.unwrap())
     }
 
     #[test]

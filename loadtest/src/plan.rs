@@ -168,6 +168,7 @@ impl fmt::Display for Plan {
                 write!(f, "{threads} threads, {connections} connections, {in_flight} tokens in flight on each")
             }
             Scenario::Replay => write!(f, "{connections} readers of {entries} entries"),
+            Scenario::Idle if *threads == 1 => write!(f, "{connections} connections"),
             Scenario::Idle => write!(f, "{connections} connections, {threads} threads"),
         }?;
         if *batch > 1 {

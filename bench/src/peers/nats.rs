@@ -14,6 +14,7 @@ use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use fascicle_loadtest::host::{Host, Server};
 use fascicle_loadtest::{Plan, Profile, Reading, Subscriber, System, Usage, Writer};
+use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::{sleep, timeout};
@@ -90,14 +91,22 @@ impl Nats {
         Ok((pipe, own))
     }
 
-    /// Calls JetStream's API on a connection of its own.
+    async fn create_stream(&self, stream: u32) -> Result<()> {
+        let (name, subjects, probe) = (format!("s{stream}"), [format!("{stream}.*")], format!("{stream}.probe"));
+        let config = json!({"name": name, "subjects": subjects, "storage": "file", "num_replicas": self.nodes.len()});
+        self.request(&format!("$JS.API.STREAM.CREATE.{name}"), config).await?;
+        // A node silently drops appends until it has heard of the stream's leader.
+        try_join_all(self.nodes.iter().map(|_| self.request(&probe, json!({})))).await?;
+        self.request(&format!("$JS.API.STREAM.PURGE.{name}"), json!({})).await
+    }
+
+    /// Asks JetStream on a connection of its own, until it agrees.
     async fn request(&self, subject: &str, body: Value) -> Result<()> {
         let (mut pipe, own) = self.connect().await?;
         let deadline = Instant::now() + ANSWER_WITHIN;
         loop {
             let body = body.to_string();
-            pipe.output
-                .extend_from_slice(format!("PUB $JS.API.{subject} {own} {}\r\n{body}\r\n", body.len()).as_bytes());
+            pipe.output.extend_from_slice(format!("PUB {subject} {own} {}\r\n{body}\r\n", body.len()).as_bytes());
             let answer = pipe.parse(|input, out| {
                 next(input, out)?.map(|message| Ok(serde_json::from_slice::<Value>(message.body)?)).transpose()
             });
@@ -132,17 +141,7 @@ impl System for Nats {
 
     async fn create(&self, plan: &Plan) -> Result<()> {
         self.streams.set(if self.jetstream { plan.writers() } else { 0 });
-        for stream in 0..self.streams.get() {
-            let (name, subjects) = (format!("s{stream}"), [format!("{stream}.*")]);
-            let config =
-                json!({"name": name, "subjects": subjects, "storage": "file", "num_replicas": self.nodes.len()});
-            self.request(&format!("STREAM.CREATE.{name}"), config).await?;
-            // A node drops appends until it has heard of the stream, which it has once the leader's answer passes it.
-            for _ in &self.nodes {
-                self.request(&format!("STREAM.INFO.{name}"), json!({})).await?;
-            }
-        }
-        Ok(())
+        try_join_all((0..self.streams.get()).map(|stream| self.create_stream(stream))).await.map(drop)
     }
 
     async fn writer(&self) -> Result<Box<dyn Writer>> {
@@ -164,7 +163,7 @@ impl System for Nats {
                 "flow_control": true, "idle_heartbeat": 5_000_000_000u64, "mem_storage": true, "num_replicas": 1,
             });
             self.request(
-                &format!("CONSUMER.DURABLE.CREATE.{stream}.{own}"),
+                &format!("$JS.API.CONSUMER.DURABLE.CREATE.{stream}.{own}"),
                 json!({"stream_name": stream, "config": config}),
             )
             .await?;

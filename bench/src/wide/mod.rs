@@ -28,9 +28,6 @@ const CASE_WITHIN: Duration = Duration::from_secs(400);
 pub struct Args {
     /// [default: all]
     cases: Vec<Case>,
-    /// Multiplies every size
-    #[arg(long, default_value_t = 1.0)]
-    scale: f64,
 }
 
 #[derive(Clone, Copy, ValueEnum, Serialize)]
@@ -92,14 +89,13 @@ impl Case {
     }
 }
 
-pub fn run(args: &Args, arena: &Arena, output: &Output) -> Result<()> {
-    ensure!((0.001..=10.0).contains(&args.scale), "give a --scale from 0.001 to 10");
+pub fn run(args: &Args, scale: f64, arena: &Arena, output: &Output) -> Result<()> {
     // The HTTP client wants one, even where it has no use for TLS.
     let _ = Arc::unwrap_or_clone(fascicle_quic::pinned::provider()).install_default();
     let mut tables = Vec::new();
     for &case in if args.cases.is_empty() { Case::value_variants() } else { &args.cases } {
         let (size, unit) = case.size();
-        let small = ((f64::from(size) * args.scale / 10.0) as u32).max(1);
+        let small = ((f64::from(size) * scale / 10.0) as u32).max(1);
         let at = |size| {
             arena.progress.set_prefix(format!("{}: {size} {unit}", crate::name(case)));
             arena.host.generate(async || {

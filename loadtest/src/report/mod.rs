@@ -1,6 +1,6 @@
 //! Results, for a terminal and for a browser.
 
-pub mod html;
+mod html;
 mod plot;
 
 use std::time::Duration;

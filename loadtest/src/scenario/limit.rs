@@ -19,7 +19,7 @@ pub struct Limit {
     pub most: u32,
     /// The search ends once a size this many times the largest that held has failed.
     pub resolution: f64,
-    /// After this long, it settles for the largest size that has held so far.
+    /// After this long, it ends as soon as one size has held and another has failed.
     pub within: Duration,
 }
 
@@ -42,13 +42,21 @@ pub async fn find_limit(
     };
     let (mut search, started) = (Search::new(limit), Instant::now());
     let (mut size, mut best, mut reason) = (Some(first.min(limit.most)), None, String::new());
-    while let Some(tried) = size.filter(|_| best.is_none() || started.elapsed() < limit.within) {
+    while let Some(tried) =
+        size.filter(|_| best.is_none() || search.failed.is_none() || started.elapsed() < limit.within)
+    {
         let mut plan = Plan { patience: TRIAL_PATIENCE, ..plan.clone() };
         match plan.scenario {
             Scenario::Fleet => (plan.threads, plan.connections) = (tried, plan.connections.min(tried)),
             _ => plan.connections = tried,
         }
-        let held = match trial(&plan).await {
+        let mut outcome = trial(&plan).await;
+        // One hiccup of the machine would put a ceiling on the whole search. A system's own stalls come again.
+        let latency = outcome.as_ref().ok().and_then(|outcome| outcome.latency.as_ref());
+        if latency.is_some_and(|latency| latency.p99_ms >= bound_ms && latency.p50_ms < bound_ms / 4.0) {
+            outcome = trial(&plan).await;
+        }
+        let held = match outcome {
             Err(error) if error.is::<WrongEntry>() => return Err(error),
             Err(error) => Err(format!("{error:#}")),
             Ok(outcome) => match outcome.latency.as_ref().map_or(f64::INFINITY, |latency| latency.p99_ms) {
