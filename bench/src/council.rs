@@ -71,13 +71,10 @@ async fn wake(nodes: &Nodes, quick: bool) -> Result<Vec<Row>> {
     for index in 0..nodes.count() {
         clients.push(Client::connect(&nodes.access(index)?).await?);
     }
-    let status: Value = clients[0].get("/v1/cluster").await?;
-    // The end of a minted id names its shard, and so it does for a log whose id has the same length.
-    let owner = |minted: &str| {
-        let shard = usize::from_str_radix(&minted[minted.len() - 2..], 16)?;
-        anyhow::Ok(status["shards"][shard]["leader"].as_u64().context("a shard has no leader")? as usize - 1)
-    };
+    let status = clients[0].get("/v1/cluster").await?;
+    let owner = |minted: &str| nodes.owner(&status, minted);
     let minted = clients[0].create_thread(&CreateThread::default()).await?;
+    // A group's log whose id ends as a minted one does is in the same shard.
     let (group, keeper) = (&minted["council:".len()..], owner(&minted)?);
     let mut members = Vec::new();
     while members.len() < WOKEN_MEMBERS {
