@@ -91,9 +91,12 @@ impl Contest {
             ),
             Row::Ingest => one(load(Scenario::Ingest), many, DURABLE, &[FascicleBatched]),
             Row::Replicated => one(load(Scenario::Replicated), few, &[Jetstream], &[]),
-            Row::Replay => {
-                one(Work::Load(Plan { entries: 1_000_000, ..plan(Scenario::Replay) }), few, DURABLE, &[FascicleSse])
-            }
+            Row::Replay => one(
+                Work::Load(Plan { entries: 1_000_000, ..plan(Scenario::Replay) }),
+                few,
+                DURABLE,
+                &[FascicleSse, DurableStreamsSse],
+            ),
             Row::Agents => one(load(Scenario::Agents), many, &[Pi], &[]),
             Row::Capsule => {
                 let first = one(Work::Capsule(Command::FirstTypescript), many, &[Bun, Node], &[]);

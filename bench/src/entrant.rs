@@ -42,6 +42,8 @@ pub enum Entrant {
     Jetstream,
     /// Durable Streams, with all of a connection's tokens in flight in one request
     DurableStreams,
+    /// Durable Streams, with a stored thread read over SSE
+    DurableStreamsSse,
     /// pi-agent-core, which stores nothing
     Pi,
     /// Bun, started for one TypeScript command
@@ -70,7 +72,7 @@ impl Entrant {
             Self::Bun => "bun",
             Self::Node => "node",
             Self::Bubblewrap => "bwrap",
-            Self::DurableStreams => durable_streams::PROGRAM,
+            Self::DurableStreams | Self::DurableStreamsSse => durable_streams::PROGRAM,
             Self::ValkeyTlsJson | Self::ValkeyTls | Self::Valkey | Self::ValkeyStreams => valkey::PROGRAM,
             Self::NatsTls | Self::Nats | Self::Jetstream => nats::PROGRAM,
         };
@@ -86,7 +88,9 @@ impl Entrant {
         let Arena { host, progress, .. } = arena;
         // HTTP/1.1 has one request in flight on a connection, so only a batch puts as many tokens there.
         let batched = plan.scenario == Scenario::Ingest && matches!(self, Self::DurableStreams | Self::FascicleBatched);
-        let plan = &Plan { batch: if batched { plan.in_flight } else { plan.batch }, ..plan.clone() };
+        let batch = if batched { plan.in_flight } else { plan.batch };
+        let most = if self == Self::DurableStreamsSse { durable_streams::MOST_REPLAYED_OVER_SSE } else { u32::MAX };
+        let plan = &Plan { batch, entries: plan.entries.min(most), ..plan.clone() };
         show_plan(progress, &self.to_string(), plan);
         let nodes = if plan.scenario == Scenario::Replicated { 3 } else { 1 };
         let launch = Launch { binary: arena.fascicle.clone(), arguments: Vec::new() };
@@ -95,7 +99,8 @@ impl Entrant {
             Self::Fascicle | Self::FascicleBatched => return fascicle().await?.test(plan, 0, progress).await,
             Self::Pi => return scenario::agents::run(plan, &Pi::new(host)?, progress).await,
             Self::FascicleSse => Box::new(FascicleSse::new(fascicle().await?)?),
-            Self::DurableStreams => Box::new(DurableStreams::start(host, plan).await?),
+            Self::DurableStreams => Box::new(DurableStreams::start(host, plan, false).await?),
+            Self::DurableStreamsSse => Box::new(DurableStreams::start(host, plan, true).await?),
             Self::ValkeyTlsJson => Box::new(Valkey::pub_sub(host, Security::Tls, Form::Json).await?),
             Self::ValkeyTls => Box::new(Valkey::pub_sub(host, Security::Tls, Form::Record).await?),
             Self::Valkey => Box::new(Valkey::pub_sub(host, Security::Plain, Form::Record).await?),

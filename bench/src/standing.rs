@@ -147,18 +147,23 @@ impl Standing {
         Self { verdict: Verdict::new(contest, &systems), systems }
     }
 
-    /// How Fascicle's SSE compares with that of Durable Streams, where both were read live.
+    /// How Fascicle's SSE compares with that of Durable Streams.
     pub fn sse_ratio(&self) -> Option<f64> {
         let median = |entrant| Some(self.systems.iter().find(|score| score.entrant == entrant)?.spread?.median);
-        let ratio = median(Entrant::FascicleSse)? / median(Entrant::DurableStreams)?;
-        (self.verdict.scenario != crate::name(Row::Replay)).then_some(ratio)
+        let is_replay = self.verdict.scenario == crate::name(Row::Replay);
+        let theirs = if is_replay { Entrant::DurableStreamsSse } else { Entrant::DurableStreams };
+        Some(median(Entrant::FascicleSse)? / median(theirs)?)
     }
 }
 
-/// Our median with the same batching as this peer's. One failed run of ours forfeits the comparison.
+/// Our median with the same batching and interface as this peer's. One failed run of ours forfeits the comparison.
 fn opposite(systems: &[Score], peer: Entrant) -> Option<f64> {
-    let batched = systems.iter().find(|score| score.entrant == Entrant::FascicleBatched);
-    let ours = batched.filter(|_| peer == Entrant::DurableStreams).unwrap_or(&systems[0]);
+    let like = |entrant| systems.iter().find(|score| score.entrant == entrant);
+    let ours = match peer {
+        Entrant::DurableStreams => like(Entrant::FascicleBatched).unwrap_or(&systems[0]),
+        Entrant::DurableStreamsSse => like(Entrant::FascicleSse)?,
+        _ => &systems[0],
+    };
     ours.spread.filter(|_| ours.failures.is_empty() && !peer.is_ours()).map(|spread| spread.median)
 }
 

@@ -21,16 +21,19 @@ use super::pipe::Pipe;
 use crate::programs;
 
 pub const PROGRAM: &str = "durable-streams-server";
+/// Over SSE it sends all that is stored as one event, and ends the stream once 8 MiB wait to be sent.
+pub const MOST_REPLAYED_OVER_SSE: u32 = 100_000;
 const BYTES: &str = "content-type: application/octet-stream\r\n";
 
 pub struct DurableStreams {
     server: Server,
     endpoint: Endpoint,
     plan: Plan,
+    replays_over_sse: bool,
 }
 
 impl DurableStreams {
-    pub async fn start(host: &Host, plan: &Plan) -> Result<Self> {
+    pub async fn start(host: &Host, plan: &Plan, replays_over_sse: bool) -> Result<Self> {
         let site = host.site()?;
         let endpoint = Endpoint::new(&site, Security::Plain)?;
         let mut command = Command::new(programs::peer(PROGRAM)?);
@@ -38,7 +41,7 @@ impl DurableStreams {
         command.args(["--port", &endpoint.address.port().to_string(), "--tail-cache-bytes", "65536", "--data-dir"]);
         let mut server = site.spawn("durable-streams", command.arg(site.path("data")))?;
         endpoint.listening(&mut server).await?;
-        Ok(Self { server, endpoint, plan: plan.clone() })
+        Ok(Self { server, endpoint, plan: plan.clone(), replays_over_sse })
     }
 
     fn is_live(&self) -> bool {
@@ -49,7 +52,8 @@ impl DurableStreams {
 #[async_trait(?Send)]
 impl System for DurableStreams {
     fn profile(&self) -> Profile {
-        Profile { name: "Durable Streams".into(), synced: true, encrypted: false }
+        let name = if self.replays_over_sse { "Durable Streams, SSE" } else { "Durable Streams" };
+        Profile { name: name.into(), synced: true, encrypted: false }
     }
 
     fn usage(&self) -> Option<Usage> {
@@ -81,7 +85,7 @@ impl System for DurableStreams {
         let mut readings = Vec::<Reading>::new();
         for subscriber in subscribers {
             let mut pipe = self.endpoint.connect().await?;
-            if !self.is_live() {
+            if !self.is_live() && !self.replays_over_sse {
                 readings.push(Box::pin(catch_up(pipe, subscriber)));
                 continue;
             }
