@@ -24,11 +24,12 @@ pub struct Verdict {
     /// Fascicle's advantage over `peer`, the best of those that the target names. Above 1, Fascicle is ahead.
     pub ratio: Option<f64>,
     pub peer: Option<String>,
-    /// It never is while a rival has no figure.
-    pub met: bool,
+    /// It never is while a rival has no figure or an unknown limit. Other work than the target's is not judged.
+    pub met: Option<bool>,
     /// Tells apart the figures of a scenario that has two.
     pub name: String,
     pub unit: String,
+    pub less_is_better: bool,
     /// The two medians behind the ratio.
     pub ours: Option<f64>,
     pub theirs: Option<f64>,
@@ -107,6 +108,11 @@ impl Score {
         self.runs.get(self.runs.len() / 2)
     }
 
+    /// It held the largest size that its search may try.
+    pub fn is_lower_bound(&self) -> bool {
+        self.typical().is_some_and(|run| run.figures[0].name.ends_with("at least"))
+    }
+
     /// The named figure, as the median of the runs that have it.
     pub fn figure(&self, name: &str) -> Option<Figure> {
         let named = || self.runs.iter().flat_map(|run| &run.figures).filter(|figure| figure.name == name);
@@ -141,27 +147,28 @@ impl Standing {
         Self { verdict: Verdict::new(contest, &systems), systems }
     }
 
-    /// How Fascicle's SSE compares with that of Durable Streams, where both were read live.
+    /// How Fascicle's SSE compares with that of Durable Streams.
     pub fn sse_ratio(&self) -> Option<f64> {
         let median = |entrant| Some(self.systems.iter().find(|score| score.entrant == entrant)?.spread?.median);
-        let ratio = median(Entrant::FascicleSse)? / median(Entrant::DurableStreams)?;
-        (self.verdict.scenario != crate::name(Row::Replay)).then_some(ratio)
+        let is_replay = self.verdict.scenario == crate::name(Row::Replay);
+        let theirs = if is_replay { Entrant::DurableStreamsSse } else { Entrant::DurableStreams };
+        Some(median(Entrant::FascicleSse)? / median(theirs)?)
     }
 }
 
-/// Our median with the same batching as this peer's. One failed run of ours forfeits the comparison.
+/// Our median with the same batching and interface as this peer's. One failed run of ours forfeits the comparison.
 fn opposite(systems: &[Score], peer: Entrant) -> Option<f64> {
-    let batched = systems.iter().find(|score| score.entrant == Entrant::FascicleBatched);
-    let ours = batched.filter(|_| peer == Entrant::DurableStreams).unwrap_or(&systems[0]);
+    let like = |entrant| systems.iter().find(|score| score.entrant == entrant);
+    let ours = match peer {
+        Entrant::DurableStreams => like(Entrant::FascicleBatched).unwrap_or(&systems[0]),
+        Entrant::DurableStreamsSse => like(Entrant::FascicleSse)?,
+        _ => &systems[0],
+    };
     ours.spread.filter(|_| ours.failures.is_empty() && !peer.is_ours()).map(|spread| spread.median)
 }
 
 fn advantage(row: Row, ours: f64, theirs: f64) -> f64 {
-    match row {
-        // Their figures are costs.
-        Row::Idle | Row::Agents | Row::Capsule => theirs / ours,
-        _ => ours / theirs,
-    }
+    if row.is_a_cost() { theirs / ours } else { ours / theirs }
 }
 
 impl Verdict {
@@ -174,17 +181,21 @@ impl Verdict {
             Some(Bound { figure: name.into(), value, most, unit: unit.into() })
         };
         let bounds: Vec<_> = limits.iter().filter_map(bound).collect();
-        let is_ahead = |target| ratio >= Some(target) && rivals().all(|score| score.ratio.is_some());
+        let is_ahead =
+            |target| ratio >= Some(target) && rivals().all(|score| score.ratio.is_some() && !score.is_lower_bound());
         let is_within = bounds.iter().filter(|bound| bound.value <= bound.most).count() == limits.len();
         Self {
             scenario: crate::name(contest.row),
             ratio,
             peer: peer.map(|score| score.name.clone()),
-            met: systems[0].failures.is_empty() && is_within && target_ratio.is_none_or(is_ahead),
+            met: contest
+                .is_as_stated
+                .then(|| systems[0].failures.is_empty() && is_within && target_ratio.is_none_or(is_ahead)),
             name: contest.name(),
             unit: systems.iter().find_map(Score::typical).map_or("", |run| run.figures[0].unit).into(),
             ours: peer.map_or(systems[0].spread.map(|ours| ours.median), |peer| opposite(systems, peer.entrant)),
             theirs: peer.and_then(|score| Some(score.spread?.median)),
+            less_is_better: contest.row.is_a_cost(),
             target_ratio,
             bounds,
         }
@@ -211,7 +222,7 @@ mod tests {
         };
         let runs = runs.iter().map(|(entrant, values)| (*entrant, values.iter().map(run).collect()));
         let Verdict { ratio, peer, met, .. } = Standing::new(&Contest::of(row, true)[0], runs.collect()).verdict;
-        (ratio, peer, met)
+        (ratio, peer, met.unwrap())
     }
 
     #[test]
