@@ -142,13 +142,16 @@ impl Group {
 
 async fn pages(nodes: &Nodes, entries: u64) -> Result<Vec<Row>> {
     let client = Client::connect(&nodes.access(0)?).await?;
-    let groups = [Group::fill(&client, "small", 4, 1000).await?, Group::fill(&client, "large", 256, entries).await?];
+    let [small, large] =
+        &[Group::fill(&client, "small", 4, 1000).await?, Group::fill(&client, "large", 256, entries).await?];
+    // The second has as much to cache as the small group, so it shows the cost of size alone.
+    let sides = [(small, small.entries), (large, small.entries), (large, large.entries)];
     let mut rows = Vec::new();
     for (what, route) in [("read", "entries?"), ("read one thread", "entries?thread_id=ID&"), ("threads", "threads?")] {
-        let mut times = [Vec::new(), Vec::new()];
+        let mut times = [const { Vec::new() }; 3];
         // In turns, so that both groups meet the same machine.
-        for (group, side) in (0..PAGES).flat_map(|_| groups.iter().zip(0..)) {
-            let after = fastrand::u64(..group.entries - 8 * PAGE_ENTRIES);
+        for ((group, span), side) in (0..PAGES).flat_map(|_| sides.iter().zip(0..)) {
+            let after = (group.entries - span) / 2 + fastrand::u64(..span - 8 * PAGE_ENTRIES);
             let route = route.replace("ID", &group.thread_id.to_string());
             let (path, started) = (format!("/v1/councils/{}/{route}after={after}", group.name), Instant::now());
             let page = client.call_raw("GET", &path, Vec::new(), None).await?;
@@ -156,12 +159,9 @@ async fn pages(nodes: &Nodes, entries: u64) -> Result<Vec<Row>> {
             let count = serde_json::from_slice::<Value>(&page)?["entries"].as_array().map_or(0, Vec::len);
             ensure!(count as u64 == PAGE_ENTRIES, "{path} gave {count} entries");
         }
-        rows.extend(
-            groups
-                .iter()
-                .zip(times)
-                .map(|(group, times)| Row::of(format!("{what}, of {} entries", group.entries), times)),
-        );
+        for ((group, span), times) in sides.iter().zip(times) {
+            rows.push(Row::of(format!("{what}, among {span} of {} entries", group.entries), times));
+        }
     }
     Ok(rows)
 }
