@@ -129,3 +129,51 @@ async fn a_bad_request_names_its_cause_and_changes_nothing() {
     kept.post(COMPLETIONS, json!({"model": "demo", "messages": [user]})).await.refused(409, "not demo's");
     assert_eq!(node.entries("kept").await, before);
 }
+
+#[tokio::test]
+async fn each_protocol_runs_an_approved_command_through_nodes_that_are_not_the_owner() {
+    let provider = Provider::answering(|request| match request["messages"].as_array().unwrap().last().unwrap() {
+        last if last["role"] == "tool" => says(["it is ", last["content"].as_str().unwrap().trim()]),
+        _ => calls([("shell", json!({"code": "echo $((6 * 7))"}))]),
+    })
+    .await;
+    let cluster = Cluster::start(3).await;
+    let (first, toml) = (&cluster.nodes[0], provider.agent_toml("helper") + "[policy]\nproc = \"escalate\"\n");
+    let dir = first.launch.root().join("agent");
+    write_files(&dir, &[("agent.toml", &toml), (".env", &format!("{}=key", Provider::KEY_ENV))]);
+    first.cli(&["deploy", dir.to_str().unwrap()]).await.ok();
+
+    let said = json!([{"id": "1", "role": "user", "content": "go", "parts": [{"type": "text", "text": "go"}]}]);
+    // With where an event holds the escalation's id, and where it holds text.
+    let protocols = [
+        (COMPLETIONS, None, "/choices/0/delta/content"),
+        ("/v1/agents/helper/ag-ui", Some("/value/escalationId"), "/delta"),
+        (AI_SDK, Some("/data/escalationId"), "/delta"),
+    ];
+    for (path, approval, text) in protocols {
+        let thread = first.patiently("/v1/threads", json!({"agent": "helper"})).await["id"].take();
+        let owner = cluster.owner(thread.as_str().unwrap()).await;
+        let [asked, approver] = [1, 2].map(|step| &cluster.nodes[(owner + step) % 3]);
+        let body = match path {
+            COMPLETIONS => json!({"model": "helper", "stream": true, "messages": said}),
+            _ => json!({"id": thread, "threadId": thread, "runId": "1", "messages": said}),
+        };
+        let request = asked.with_header("fascicle-thread", thread.as_str().unwrap()).request("POST", path);
+        let mut events = Sse::open(request.json(&body)).await;
+        let escalation = until("an escalation", async || {
+            let (found, at) = match approval {
+                Some(at) => (events.next().await.unwrap().data, at),
+                None => (approver.insist("GET", "/v1/escalations", None).await.ok(), "/escalations/0/escalationId"),
+            };
+            Some(found.pointer(at)?.as_str()?.to_owned())
+        });
+        approver.patiently(&format!("/v1/escalations/{}", escalation.await), json!({"allow": true})).await;
+        let rest = events.rest().await;
+        let texts = rest.iter().filter(|event| event.data["type"] != "TOOL_CALL_ARGS");
+        assert_eq!(
+            texts.filter_map(|event| event.data.pointer(text)?.as_str()).collect::<String>(),
+            "it is 42",
+            "{path}"
+        );
+    }
+}

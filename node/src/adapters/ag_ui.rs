@@ -199,7 +199,6 @@ struct RunEvents {
 impl Protocol for RunEvents {
     fn write(&mut self, step: Step<'_>, out: &mut Events) -> Result<(), Fault> {
         let event = match step {
-            Step::Delta(text) => return out.push_delta(text),
             Step::Start { invocation } => {
                 self.invocation = invocation.into();
                 out.push(&self.run_event("RUN_STARTED"))?;

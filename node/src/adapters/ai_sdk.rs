@@ -206,7 +206,6 @@ impl Protocol for UiChunks {
             fields
         };
         let chunk = match step {
-            Step::Delta(text) => return out.push_delta(text),
             Step::Start { invocation } => json!({"type": "start", "messageId": invocation}),
             Step::TurnStart(_) => json!({"type": "start-step"}),
             Step::TurnEnd => json!({"type": "finish-step"}),

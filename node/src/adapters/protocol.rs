@@ -2,8 +2,11 @@
 
 use bytes::Bytes;
 use fascicle_wire::payload::{BillingTotal, CapsuleEscalating, ToolCall, ToolResult, ToolUpdate};
-use fascicle_wire::{Fault, json};
+use fascicle_wire::{Batch, Fault, json};
 use serde::Serialize;
+
+/// A larger batch holds output or attachments, which are not sent.
+const RESERVED_TEXT_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
@@ -19,7 +22,6 @@ pub enum Step<'a> {
     TurnEnd,
     /// At most one part is open at a time. An id can be opened again.
     Open(Part, &'a str),
-    Delta(&'a str),
     Close(Part, &'a str),
     Call(ToolCall),
     Progress(ToolUpdate),
@@ -39,6 +41,12 @@ pub enum Ending {
 
 pub trait Protocol: Send + 'static {
     fn write(&mut self, step: Step<'_>, out: &mut Events) -> Result<(), Fault>;
+
+    /// More text of the open part. It is no [`Step`], so that the path of each token stays short.
+    #[inline]
+    fn delta(&mut self, text: &str, out: &mut Events) -> Result<(), Fault> {
+        out.push_delta(text)
+    }
 
     /// Takes back all that the run has sent, because a model call whose text was sent has failed. The run is then
     /// written again, without that text. A protocol that has no way to say so refuses.
@@ -79,11 +87,18 @@ impl Events {
         Ok(())
     }
 
+    #[inline]
     pub fn push_delta(&mut self, text: &str) -> Result<(), Fault> {
         self.text.extend_from_slice(&self.around_delta[0]);
         json::write_line(&mut self.text, text)?;
         self.text.extend_from_slice(&self.around_delta[1]);
         Ok(())
+    }
+
+    /// Makes room for these entries at once, supposing that they are deltas.
+    pub fn reserve_for(&mut self, batch: &Batch) {
+        let around_bytes = self.around_delta[0].len() + self.around_delta[1].len();
+        self.text.reserve(batch.count() as usize * around_bytes + batch.bytes().len().min(RESERVED_TEXT_BYTES));
     }
 
     pub fn is_empty(&self) -> bool {

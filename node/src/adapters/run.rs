@@ -100,8 +100,14 @@ impl Source {
     /// Looks ahead through what is stored, so that no text is sent which is already known to be discarded.
     async fn open(&self) -> Result<(Reader, State), Fault> {
         let (mut stored, mut state) = (self.reader(true, false).await?, State::default());
-        while let Some(runs) = stored.next_runs().await {
+        'run: while let Some(runs) = stored.next_runs().await {
             for (_, record) in runs?.iter().flat_map(Run::iter) {
+                if !self.has(&record) {
+                    continue;
+                }
+                if record.kind().is_some_and(Kind::is_ending) {
+                    break 'run;
+                }
                 if record.kind() == Some(Kind::EngineRetry)
                     && let PayloadRef::EngineRetry(retry) = record.payload()?
                 {
@@ -114,9 +120,14 @@ impl Source {
         Ok((self.reader(self.without_deltas, true).await?, state))
     }
 
+    #[inline]
+    fn has(&self, record: &Record<'_>) -> bool {
+        record.invocation_bytes() == self.accepted.invocation_id.as_bytes()
+    }
+
+    /// It gives other invocations' entries too: a filter would add two passes over every delta to the one that is needed.
     async fn reader(&self, without_deltas: bool, follow: bool) -> Result<Reader, Fault> {
-        let filter =
-            Filter { without_deltas, invocation: Some(self.accepted.invocation_id.clone()), ..Filter::default() };
+        let filter = Filter { without_deltas, ..Filter::default() };
         let projection = Projection { filter: self.exchange.caller.narrow(filter), ..Projection::default() };
         let Exchange { service, thread, .. } = &self.exchange;
         Reader::open(service.log(), thread, self.accepted.seq, projection, follow).await
@@ -143,8 +154,8 @@ impl<P: Protocol> Follower<P> {
         while self.out.is_empty() && !self.state.has_ended {
             let runs = self.reader.next_runs().await;
             let runs = runs.ok_or_else(|| Fault::new(Code::Gone, "the thread ended before the answer did"))??;
-            for (seq, record) in runs.iter().flat_map(Run::iter) {
-                if !self.take(seq, record)? {
+            for run in &runs {
+                if !self.take(run)? {
                     self.protocol.retract(&mut self.out)?;
                     (self.reader, self.state) = self.source.open().await?;
                     break;
@@ -154,17 +165,27 @@ impl<P: Protocol> Follower<P> {
         Ok(Some(self.out.take()).filter(|events| !events.is_empty()))
     }
 
-    /// False if the entry discards text that was sent.
-    fn take(&mut self, seq: u64, record: Record<'_>) -> Result<bool, Fault> {
+    /// False if an entry discards text that was sent.
+    fn take(&mut self, run: &Run) -> Result<bool, Fault> {
         use Kind::*;
-        let text = record.delta()?.unwrap_or_default();
-        match record.kind() {
-            Some(MessageDelta) => self.delta(Part::Text, record.id_bytes(), text).map(|()| true),
-            Some(ThinkingDelta) => self.delta(Part::Reasoning, record.id_bytes(), text).map(|()| true),
-            // Output can be most of a run's bytes, so it is not decoded.
-            None | Some(CapsuleStdout | CapsuleStderr | ProcStdout | ProcStderr | SubagentEntry | ModelRaw) => Ok(true),
-            Some(_) => self.entry(seq, record),
+        self.out.reserve_for(&run.batch);
+        for (seq, record) in run.iter() {
+            if !self.source.has(&record) {
+                continue;
+            }
+            let part = match record.kind() {
+                Some(MessageDelta) => Part::Text,
+                Some(ThinkingDelta) => Part::Reasoning,
+                // Output can be most of a run's bytes, so it is not decoded.
+                None | Some(CapsuleStdout | CapsuleStderr | ProcStdout | ProcStderr | SubagentEntry | ModelRaw) => {
+                    continue;
+                }
+                Some(_) if self.entry(seq, record)? => continue,
+                Some(_) => return Ok(false),
+            };
+            self.delta(part, record.id_bytes(), record.delta()?.unwrap_or_default())?;
         }
+        Ok(true)
     }
 
     fn entry(&mut self, seq: u64, record: Record<'_>) -> Result<bool, Fault> {
@@ -207,19 +228,25 @@ impl<P: Protocol> Follower<P> {
         self.protocol.write(step, &mut self.out).map(|()| true)
     }
 
+    #[inline]
     fn delta(&mut self, part: Part, id: &[u8], text: &str) -> Result<(), Fault> {
         if self.state.open.as_ref().is_none_or(|(_, open, _)| open != id) {
             if text.is_empty() || self.state.discarded.contains(id) {
                 return Ok(());
             }
-            self.close()?;
-            let shown = self.client_id(id);
-            self.protocol.write(Step::Open(part, &shown), &mut self.out)?;
-            self.state.open = Some((part, id.into(), shown));
-            self.state.streamed.retain(|(_, streamed)| streamed != id);
-            self.state.streamed.push((part, id.into()));
+            self.open(part, id)?;
         }
-        self.protocol.write(Step::Delta(text), &mut self.out)
+        self.protocol.delta(text, &mut self.out)
+    }
+
+    fn open(&mut self, part: Part, id: &[u8]) -> Result<(), Fault> {
+        self.close()?;
+        let shown = self.client_id(id);
+        self.protocol.write(Step::Open(part, &shown), &mut self.out)?;
+        self.state.open = Some((part, id.into(), shown));
+        self.state.streamed.retain(|(_, streamed)| streamed != id);
+        self.state.streamed.push((part, id.into()));
+        Ok(())
     }
 
     /// A final entry adds nothing to its deltas.

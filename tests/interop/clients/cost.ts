@@ -1,4 +1,5 @@
-// Measures the node's processor time for each token of a stored answer, in plain SSE and in each protocol:
+// Measures the node's processor time for each token of a stored answer, in plain SSE and in each protocol. It fails if a
+// protocol costs more than twice as much:
 //   FASCICLE_BINARY=$PWD/target/release/fascicle npx --prefix tests/interop tsx tests/interop/clients/cost.ts
 
 import assert from "node:assert/strict";
@@ -6,7 +7,8 @@ import { readFileSync } from "node:fs";
 import { Rig, STOP } from "./rig.ts";
 
 const TOKENS = 50_000;
-const SECONDS = 3;
+const ROUNDS = 3;
+const ROUND_MS = 1000;
 const NS_PER_TICK = 1e7;
 
 const cleanups: (() => Promise<void>)[] = [];
@@ -37,15 +39,31 @@ async function read(path: string, body?: object): Promise<number> {
 
 try {
   for (const id of ["openai", "cost"]) await rig.call("/v1/threads", { id, agent: "helper", coalesceMs: 0 });
-  const results = [];
+  const totals = [];
   for (const [protocol, path, body] of requests) {
-    const bytes = await read(path, body);
-    let [rounds, before] = [0, processorNs()];
-    for (const end = Date.now() + 1000 * SECONDS; Date.now() < end; rounds++) await read(path, body);
-    const ns = Math.round((processorNs() - before) / rounds / TOKENS);
-    results.push({ protocol, "ns per token": ns, "bytes per token": Math.round(bytes / TOKENS) });
+    totals.push({ protocol, path, body, bytes: await read(path, body), ns: 0, tokens: 0 });
   }
+  // In turns, so that a change in the machine's load falls on all alike.
+  for (let round = 0; round < ROUNDS; round++) {
+    for (const total of totals) {
+      const before = processorNs();
+      for (const end = Date.now() + ROUND_MS; Date.now() < end; total.tokens += TOKENS)
+        await read(total.path, total.body);
+      total.ns += processorNs() - before;
+    }
+  }
+  const costs = totals.map(({ ns, tokens }) => ns / tokens);
+  const results = totals.map(({ protocol, bytes }, index) => ({
+    protocol,
+    "ns per token": Math.round(costs[index]),
+    "times plain SSE": Number((costs[index] / costs[costs.length - 1]).toFixed(2)),
+    "bytes per token": Math.round(bytes / TOKENS),
+  }));
   console.table(results);
+  assert(
+    results.every((result) => result["times plain SSE"] <= 2),
+    "a protocol costs more than twice plain SSE",
+  );
 } finally {
   for (const cleanup of cleanups) await cleanup();
 }

@@ -96,7 +96,6 @@ impl Chunks {
 impl Protocol for Chunks {
     fn write(&mut self, step: Step<'_>, out: &mut Events) -> Result<(), Fault> {
         match step {
-            Step::Delta(text) => out.push_delta(text),
             Step::Start { .. } => out.push(&self.chunk(json!({"role": "assistant", "content": ""}), None)),
             Step::Open(part, id) => {
                 out.frame_deltas(&self.chunk(json!({field(part): Events::DELTA}), None))?;
@@ -163,10 +162,14 @@ impl Protocol for Completion {
                 self.open = part;
                 self.texts[part as usize].extend(self.head.open(part, id).then_some(BETWEEN_TURNS));
             }
-            Step::Delta(text) => self.texts[self.open as usize].push_str(text),
             Step::End(ending) => self.ending = Some(ending),
             _ => {}
         }
+        Ok(())
+    }
+
+    fn delta(&mut self, text: &str, _: &mut Events) -> Result<(), Fault> {
+        self.texts[self.open as usize].push_str(text);
         Ok(())
     }
 
