@@ -72,17 +72,27 @@ impl Cluster {
 
 fn summarise(nodes: &[NodeStatus], groups: &[&GroupStatus]) -> (bool, String) {
     let current_voters = |group: &GroupStatus| group.voters.iter().filter(|node| !group.behind.contains(node)).count();
-    let leaderless = groups.iter().filter(|group| group.leader.is_none()).count();
-    let short = groups.iter().filter(|group| current_voters(group) < REPLICAS).count();
+    let leaderless = name_those(groups, |group| group.leader.is_none());
+    let short = name_those(groups, |group| current_voters(group) < REPLICAS);
     let down: String =
         nodes.iter().filter(|node| !node.live).map(|node| format!(" Node {} is down.", node.id)).collect();
-    let all = groups.len();
-    let why = match nodes.len() {
-        _ if leaderless > 0 => format!("{leaderless} of {all} groups have no leader that this node reaches."),
-        _ if short == 0 => return (true, format!("Protected: any one node can fail, and nothing is lost.{down}")),
-        1 => "there is one copy of the data. Three nodes protect it.".into(),
-        2 => "with two nodes, the cluster stops if the leading one fails. A third protects it.".into(),
-        _ => format!("{short} of {all} groups have fewer than three voters that are up and caught up."),
+    let why = match (leaderless, short, nodes.len()) {
+        (Some(those), ..) => format!("this node reaches no leader for {those}."),
+        (_, None, _) => return (true, format!("Protected: any one node can fail, and nothing is lost.{down}")),
+        (.., 1) => "there is one copy of the data. Three nodes protect it.".into(),
+        (.., 2) => "with two nodes, the cluster stops if the leading one fails. A third protects it.".into(),
+        (_, Some(those), _) => format!("fewer than three voters are up and caught up for {those}."),
     };
     (false, format!("Unprotected: {why}{down}"))
+}
+
+/// Users know of shards and of the metadata, not of groups.
+fn name_those(groups: &[&GroupStatus], is_one: impl Fn(&GroupStatus) -> bool) -> Option<String> {
+    let shards = || groups.iter().filter(|group| group.id.is_some());
+    let counted = match shards().filter(|shard| is_one(shard)).count() {
+        0 => None,
+        count => Some(format!("{count} of {} shards", shards().count())),
+    };
+    let metadata = groups.iter().any(|group| group.id.is_none() && is_one(group)).then(|| "the metadata".to_owned());
+    counted.into_iter().chain(metadata).reduce(|shards, metadata| format!("{shards} and {metadata}"))
 }
