@@ -158,8 +158,10 @@ async fn each_protocol_runs_an_approved_command_through_nodes_that_are_not_the_o
             COMPLETIONS => json!({"model": "helper", "stream": true, "messages": said}),
             _ => json!({"id": thread, "threadId": thread, "runId": "1", "messages": said}),
         };
-        let request = asked.with_header("fascicle-thread", thread.as_str().unwrap()).request("POST", path);
-        let mut events = Sse::open(request.json(&body)).await;
+        let asked = asked.with_header("fascicle-thread", thread.as_str().unwrap()).with_key(path);
+        let send =
+            async || asked.request("POST", path).json(&body).send().await.ok().filter(|sent| sent.status() != 503);
+        let mut events = Sse::of(until("a leader", send).await).await;
         let escalation = until("an escalation", async || {
             let (found, at) = match approval {
                 Some(at) => (events.next().await.unwrap().data, at),

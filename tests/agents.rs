@@ -121,3 +121,21 @@ async fn an_agent_of_20_mib_is_deployed_and_a_larger_one_is_not() {
     node.ask(&node.thread(json!({"agent": "helper"})).await, "go").await;
     deploy(&node, &[("system.md", "x")]).await.failed("20 MiB");
 }
+
+#[tokio::test]
+async fn deploy_warns_of_what_is_probably_a_mistake_and_refuses_a_policy_for_no_module() {
+    let (provider, node) = (Provider::start([]).await, Node::start().await);
+    let with = async |toml: &str| {
+        let toml = provider.agent_toml("helper") + toml;
+        deploy(&node, &[("agent.toml", &toml), ("tools/bank.ts", "export const pay = () => 1")]).await
+    };
+    with("[policy]\ntools = { bnak = true }\n").await.failed("line 9: policy.tools.bnak is neither a module");
+    with("[mcp.bank]\ncommand = \"x\"\n").await.failed("mcp.bank has the name of a module");
+    assert_eq!(with("[policy]\ntools = { bank = true }\n").await.stderr, "");
+    let toml = "[env]\nneeds = [\"TOKEN\"]\n[mcp.idle]\ncommand = \"x\"\n\
+                [policy]\ntools = { bank = { allow = [\"*\"], deny = [\"pya\"] } }\n";
+    let ran = with(toml).await;
+    for warning in ["TOKEN is in env.needs", "mcp.idle is never used", "names \"pya\""] {
+        assert!(ran.status.success() && ran.stderr.contains(warning), "{ran:?}");
+    }
+}

@@ -158,6 +158,18 @@ async fn without_a_terminal_each_line_is_a_message() {
 }
 
 #[tokio::test]
+async fn without_a_terminal_a_failed_answer_fails_the_command_and_no_more_is_sent() {
+    let provider = Provider::start([Reply::failure(400, "not today")]).await;
+    let node = Node::with_agent(&provider).await;
+    let thread = node.thread(json!({"agent": "helper"})).await;
+    write_files(node.launch.root(), &[("lines", "one\ntwo\n")]);
+    let mut command = node.command(&["chat", "helper", "--thread", &thread]);
+    command.stdin(File::open(node.launch.root().join("lines")).unwrap());
+    run(command).await.failed("not today");
+    assert_eq!(said(&node, &thread).await, ["one"]);
+}
+
+#[tokio::test]
 async fn an_escalation_is_put_to_the_person() {
     let shell = |code: &str| calls([("shell", json!({ "code": code }))]);
     let provider = Provider::start([shell("echo $((6 * 7))"), shell("echo again"), says(["over"])]).await;

@@ -129,3 +129,59 @@ async fn each_failure_is_one_line_with_its_cause() {
     alone(&["threads", "--node", &node.url]).await.failed("FASCICLE_TOKEN");
     assert!(alone(&["completions", "bash"]).await.ok().contains("--no-follow"));
 }
+
+#[tokio::test]
+async fn a_held_thread_says_so_and_answers_when_it_is_released() {
+    let provider = Provider::start([]).await;
+    let mut node = Node::with_agent(&provider).await;
+    let thread = node.thread(json!({"agent": "helper"})).await;
+    node.cli(&["hold", &thread]).await.ok();
+    node.restart().await;
+    assert!(node.cli(&["threads"]).await.ok().trim_end().ends_with("held"));
+    let mut ask = spawn(&node, &["ask", "helper", "go", "--thread", &thread]);
+    let mut notes = BufReader::new(ask.stderr.take().unwrap()).lines();
+    let note = within("a note", notes.next_line()).await.unwrap().unwrap();
+    assert!(note.contains(&format!("fascicle release {thread}")), "{note}");
+    node.cli(&["release", &thread]).await.ok();
+    assert_eq!(within("ask to exit", ask.wait_with_output()).await.unwrap().stdout, b"ok\n");
+    assert!(node.cli(&["threads"]).await.ok().trim_end().ends_with("open"));
+}
+
+#[tokio::test]
+async fn deleting_a_closed_thread_frees_its_name() {
+    let provider = Provider::start([]).await;
+    let node = Node::with_agent(&provider).await;
+    let ask = ["ask", "helper", "hi", "--name", "notes"];
+    node.cli(&ask).await.ok();
+    let first = only_thread(&node).await;
+    node.cli(&["close", &first]).await.ok();
+    node.cli(&ask).await.failed(&format!("`fascicle delete {first}` frees the name"));
+    node.cli(&["delete", &first]).await.ok();
+    assert_eq!(node.cli(&ask).await.ok(), "ok\n");
+    assert_ne!(only_thread(&node).await, first);
+}
+
+#[tokio::test]
+async fn threads_can_be_listed_by_their_last_activity() {
+    let node = Node::start().await;
+    for id in ["a", "b", "c"] {
+        node.thread(json!({ "id": id })).await;
+    }
+    let updated = async |id| node.get(&format!("/v1/threads/{id}")).await.ok()["updatedMs"].as_u64();
+    until("a later millisecond", async || {
+        node.append("b", "later").await;
+        (updated("b").await > updated("c").await).then_some(())
+    })
+    .await;
+    let recent = node.get("/v1/threads?order=recent&limit=1").await.ok();
+    assert_eq!(json!([recent["threads"][0]["id"], recent["threads"][1], recent["hasMore"]]), json!(["b", null, true]));
+    node.get("/v1/threads?order=recent&after=a").await.refused(400, "one page");
+    assert!(node.cli(&["threads"]).await.ok().lines().last().unwrap().starts_with("b "));
+}
+
+#[tokio::test]
+async fn the_status_counts_shards_and_names_the_metadata_apart() {
+    let mut cluster = Cluster::start(3).await;
+    cluster.nodes[2].kill();
+    cluster.status("the loss", |status| status.summary.contains("for 3 of 3 shards and the metadata.")).await;
+}

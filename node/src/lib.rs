@@ -39,7 +39,7 @@ pub use access::Caller;
 pub use metrics::{Latency, Metrics};
 pub use node::Node;
 pub use registry::{Registry, Source};
-pub use service::Service;
+pub use service::{Deployment, Service};
 pub use settings::{Limits, LogFormat, Settings};
 pub use {
     fascicle_actors as actors, fascicle_capsule as capsule, fascicle_client as client, fascicle_engine as engine,

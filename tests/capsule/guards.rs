@@ -104,3 +104,21 @@ async fn a_request_can_narrow_its_policy_and_never_widen_it() {
     let path = format!("/v1/threads/{}/messages", desk.thread);
     desk.post(&path, json!({"content": "x", "policy": {"prok": true}})).await.refused(400, "prok");
 }
+
+#[tokio::test]
+async fn a_folder_that_the_agent_names_exposes_no_other_nodes_data_and_no_agents_secrets() {
+    let other = Node::start().await;
+    let root = other.launch.root();
+    write_files(root, &[("code/bot/agent.toml", ""), ("code/bot/.env", "KEY=value"), ("code/notes", "plain")]);
+    for (workspace, exposed) in [("", ""), ("data/log", "data"), ("code", "code/bot/.env")] {
+        let toml = format!("{ANY_COMMAND}[capsule]\nworkspace = {:?}\n", root.join(workspace));
+        let told = Desk::new(&toml, &[]).await.sh("ls").await;
+        assert!(told.contains("would expose") && told.contains(&format!("/{exposed}")), "{told}");
+    }
+    for sandbox in ["auto", "landlock"] {
+        let toml = format!("{ANY_COMMAND}[capsule]\nread = [{root:?}]\n");
+        let desk = Desk::on(Node::launch().flags(["--sandbox", sandbox]), &toml, &[]).await;
+        let line = format!("cd {root:?}; cat data/client.json data/identity.json code/bot/.env code/notes 2>/dev/null");
+        assert_eq!(desk.sh(&line).await, "plain\n[exit code 1]");
+    }
+}

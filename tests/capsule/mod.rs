@@ -4,6 +4,7 @@ mod approvals;
 mod authoring;
 mod commands;
 mod guards;
+mod mcp;
 mod moving;
 mod process_api;
 

@@ -26,3 +26,7 @@ export const workspace: Fascicle.Workspace = {
   write: (path, text) => file("write", path, text),
   list: (path = ".") => file("list", path),
 };
+
+export const mcp: Fascicle.Mcp = {
+  call: (server, tool, args) => call("mcp.call", server, tool, args ?? {}),
+};

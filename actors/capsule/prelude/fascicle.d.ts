@@ -237,6 +237,15 @@ declare namespace Fascicle {
     execute(parameters: Parameters, call: { update(progress: unknown): Promise<void> }): unknown;
   }
 
+  interface Mcp {
+    /** Calls a tool of the server under `[mcp.SERVER]`. A result that is an error is thrown. */
+    call<Structured = unknown>(
+      server: string,
+      tool: string,
+      args?: Record<string, unknown>,
+    ): Promise<{ content: string; structured?: Structured; images?: { mimeType: string; data: string }[] }>;
+  }
+
   /** What a file in `middleware/` is given. It rejects the request by throwing. */
   interface Request {
     pathway: string;
@@ -275,6 +284,7 @@ declare const axon: Fascicle.Axon;
 declare const workspace: Fascicle.Workspace;
 /** The agent's default engine, or the one under `[engines.NAME]`. */
 declare function $engine(name?: string): Fascicle.Engine;
+declare const mcp: Fascicle.Mcp;
 declare const subagent: Fascicle.Subagent;
 declare const council: Fascicle.Council;
 /** A page of the log of a thread in this one's group, without deltas. */

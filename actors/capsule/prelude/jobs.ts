@@ -11,7 +11,7 @@ export type AuthorJob =
 
 /** The globals that each prelude file exports. A file is compiled when one of them is first read. */
 const GLOBALS = {
-  agent: ["axon", "$engine", "workspace"],
+  agent: ["axon", "$engine", "workspace", "mcp"],
   fetch: ["fetch", "Headers", "Response", "AbortController", "AbortSignal"],
   process: ["process"],
   team: ["subagent", "council", "read_session", "doc"],

@@ -14,8 +14,10 @@ pub struct Config {
     pub workspace: PathBuf,
     /// A folder of this capsule's own, which holds its `HOME` and `TMPDIR`.
     pub scratch: PathBuf,
-    /// The agent's TypeScript and npm packages. Only workers read it.
+    /// The agent's TypeScript and npm packages. Workers read it.
     pub code: Option<PathBuf>,
+    /// Whether commands read it too.
+    pub commands_read_code: bool,
     /// What commands may read and execute besides the system's programs and libraries.
     pub readable: Vec<PathBuf>,
     /// What stays out of reach even where it lies inside something readable.

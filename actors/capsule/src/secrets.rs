@@ -8,7 +8,7 @@ use serde_json::Value;
 const MIN_SECRET_BYTES: usize = 8;
 
 /// Each secret text with the mask that replaces it.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Secrets(Arc<[(String, String)]>);
 
 impl Secrets {

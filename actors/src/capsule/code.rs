@@ -92,7 +92,7 @@ fn sources(folder: &Folder, prefix: &str, is_nested: bool) -> BTreeMap<String, S
 }
 
 /// A capsule that belongs to no thread.
-pub(super) struct Trial {
+pub(crate) struct Trial {
     pub capsule: Capsule,
     _dir: Temporary,
 }
@@ -102,9 +102,13 @@ impl Capsules {
         self.library.slot(folder).get_or_try_init(|| self.load(folder)).await.cloned()
     }
 
-    pub(super) fn trial(&self, config: Config) -> Result<Trial, String> {
+    /// Unless `config` names a workspace, that is temporary too.
+    pub(crate) fn trial(&self, mut config: Config) -> Result<Trial, String> {
         let dir = self.library.temporary();
-        let config = Config { workspace: dir.0.join("workspace"), scratch: dir.0.clone(), ..config };
+        config.scratch = dir.0.clone();
+        if config.workspace.as_os_str().is_empty() {
+            config.workspace = dir.0.join("workspace");
+        }
         Ok(Trial { capsule: Capsule::start(config, None).map_err(text)?, _dir: dir })
     }
 

@@ -125,8 +125,7 @@ impl Command {
 
     /// Resolves when the command must end.
     pub(super) async fn cut(&self) -> Cut {
-        let own = self.kit.folder.config.capsule.time_s.map(Duration::from_secs_f64);
-        let limit = own.unwrap_or(self.kit.session.capsules.options.command_time);
+        let limit = self.kit.command_time();
         let overdue = async {
             let (mut pauses, mut left) = (self.pauses.subscribe(), limit);
             loop {

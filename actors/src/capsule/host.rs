@@ -15,7 +15,7 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 
 use super::live::Live;
-use super::{Command, axon, fetch, proc, text};
+use super::{Command, axon, fetch, proc, servers, text};
 
 /// Answers the calls of one global, such as `council`, which a prelude file makes with `call` or `stream`.
 #[async_trait]
@@ -131,6 +131,7 @@ impl Command {
             }
             ("tool", "call") => self.call_module(live, args).await,
             ("tool", "update") => self.report_progress(args).await,
+            ("mcp", "call") => servers::call(self, args).await,
             ("fetch", _) => fetch::fetch(self, args).await,
             ("axon", method) => axon::axon(self, method, args, reply).await,
             ("engine", method) => axon::engine(self, method, args, reply).await,

@@ -20,7 +20,7 @@ const LEASE_GRACE: Duration = Duration::from_secs(10);
 
 pub(super) struct Live {
     pub capsule: Capsule,
-    /// As it was asked for, before its paths were resolved.
+    /// As it was asked for, before its paths were vetted and resolved.
     pub config: Config,
     pub actor: ActorCell,
     pub shell: tokio::sync::Mutex<Shell>,
@@ -52,9 +52,14 @@ impl Drop for InUse {
 }
 
 impl Live {
-    pub fn start(session: &Arc<Session>, config: Config, code: Arc<Code>, idle: Duration) -> Result<Arc<Self>, String> {
+    pub fn start(
+        session: &Arc<Session>,
+        [config, vetted]: [Config; 2],
+        code: Arc<Code>,
+        idle: Duration,
+    ) -> Result<Arc<Self>, String> {
         let (thread, lease) = (session.thread.clone(), lease(session).map_err(text)?);
-        let capsule = Capsule::start(config.clone(), Some(&lease)).map_err(text)?;
+        let capsule = Capsule::start(vetted, Some(&lease)).map_err(text)?;
         let (sender, live) = tokio::sync::oneshot::channel();
         let actor = CapsuleActor { session: Arc::downgrade(session), idle, _awake: thread.keep_awake() };
         let (actor, _) = ActorRuntime::spawn_linked_instant(None, actor, live, thread.supervisor()).map_err(text)?;

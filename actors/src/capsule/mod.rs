@@ -1,4 +1,4 @@
-//! Gives threads their capsules: the `shell` and `typescript` tools, and the agent's own TypeScript.
+//! Gives threads their capsules: the `shell` and `typescript` tools, the agent's own TypeScript, and its MCP tools.
 //!
 //! ```text
 //! Thread ─┬─ Pathway ── Command (one for each command, tool, hook or handler)
@@ -12,15 +12,18 @@ mod axon;
 mod code;
 mod command;
 mod escalation;
+mod exposure;
 mod fetch;
 mod host;
 mod live;
 mod modules;
 mod proc;
 mod recorder;
+mod review;
+mod servers;
 mod session;
 mod settings;
-mod supervised;
+pub(crate) mod supervised;
 mod team;
 mod tools;
 mod workspace;
@@ -39,9 +42,11 @@ pub use self::author::SCRIPT_PREFIX;
 pub use self::command::Command;
 pub use self::escalation::{Decision, Escalation, thread_of_escalation};
 pub use self::host::{HostCalls, arguments};
+pub(crate) use self::servers::ServerTool;
 pub use self::session::Session;
 pub use self::settings::CapsuleConfig;
 pub use self::workspace::{Peers, Workspaces};
+use crate::mcp::Links;
 use crate::{Attach, Folder};
 
 /// A node's settings for all its capsules.
@@ -81,13 +86,17 @@ pub struct Capsules {
     workspaces: Workspaces,
     library: code::Library,
     leases: Mutex<HashMap<u16, Weak<Lease>>>,
+    searches: exposure::Searches,
+    /// MCP servers that belong to no thread: shared ones, and any whose tools are being listed.
+    servers: Links,
 }
 
 impl Capsules {
     pub fn new(mut options: Options) -> Arc<Self> {
         options.hidden.push(options.dir.clone());
         let (workspaces, library) = (Workspaces::new(&options.dir), code::Library::new(&options.dir));
-        Arc::new(Self { options, workspaces, library, leases: Mutex::default() })
+        let (leases, searches, servers) = Default::default();
+        Arc::new(Self { options, workspaces, library, leases, searches, servers })
     }
 
     /// Add it to [`Options::extensions`](crate::Options::extensions), after any extension that narrows policy.
@@ -100,9 +109,9 @@ impl Capsules {
         &self.workspaces
     }
 
-    /// Loads an agent's TypeScript in a capsule of its own. An error names the file and the line.
-    pub async fn check(&self, folder: &Arc<Folder>) -> Result<(), Fault> {
-        self.code(folder).await.map(drop).map_err(Fault::bad_request)
+    /// Loads an agent's TypeScript in a capsule of its own. An error, and each warning, names the file and the line.
+    pub async fn check(&self, folder: &Arc<Folder>) -> Result<Vec<String>, Fault> {
+        self.code(folder).await.and_then(|code| review::review(folder, &code)).map_err(Fault::bad_request)
     }
 
     /// The sandbox that commands get on this host, found by running one.

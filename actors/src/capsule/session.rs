@@ -1,6 +1,7 @@
 //! One awake thread's part in all this.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -17,7 +18,8 @@ use super::code::Code;
 use super::escalation::Escalations;
 use super::live::{InUse, Live};
 use super::proc::Procs;
-use super::{Capsules, author, text, tools};
+use super::{Capsules, author, servers, text, tools};
+use crate::mcp::Links;
 use crate::{Definition, Extension, Folder, Halt, Hooks, Invocation, Thread};
 
 const RECORD_KEY: &str = "capsule";
@@ -34,6 +36,8 @@ pub struct Session {
     pub(super) is_fresh: std::sync::atomic::AtomicBool,
     pub(super) procs: Procs,
     pub(super) escalations: Escalations,
+    /// The thread's own MCP servers.
+    pub(super) servers: Links,
 }
 
 /// What must be known after a restart, kept in a note.
@@ -84,6 +88,7 @@ impl Session {
             is_fresh: false.into(),
             procs: Procs::default(),
             escalations: Escalations::default(),
+            servers: Links::default(),
         })
     }
 
@@ -116,7 +121,16 @@ impl Session {
         Ok(MutexGuard::map(record, Option::get_or_insert_default))
     }
 
+    /// Fails, once, if the workspace was lost. The error is for the model, in place of a result.
+    pub(super) async fn tell_of_loss(&self) -> Result<(), String> {
+        let mut record = self.record().await.map_err(text)?;
+        let Some(loss) = record.loss.take() else { return Ok(()) };
+        self.thread.write(record.note()).await.map_err(text)?;
+        Err(format!("This command was not run: {loss}. Your workspace is now empty, and your variables are gone."))
+    }
+
     async fn stop_capsules(&self) {
+        self.servers.clear();
         let stopping = std::mem::take(&mut *self.live.lock().await);
         for live in stopping {
             live.stop().await;
@@ -125,14 +139,22 @@ impl Session {
 }
 
 impl Kit {
+    pub fn workspace(&self) -> PathBuf {
+        let own = || self.session.capsules.workspaces.folder(self.session.thread.id()).join("workspace");
+        self.folder.config.capsule.workspace.clone().unwrap_or_else(own)
+    }
+
+    pub fn command_time(&self) -> Duration {
+        self.folder.config.capsule.time_s.map_or(self.session.capsules.options.command_time, Duration::from_secs_f64)
+    }
+
     /// The running capsule that suits the invocation, or a new one.
     pub async fn enter(&self, invocation: &Invocation) -> Result<InUse, String> {
         let Self { session, folder, code } = self;
         let (capsules, settings) = (&session.capsules, &folder.config.capsule);
-        let scratch = capsules.workspaces.folder(session.thread.id());
         let config = Config {
-            workspace: settings.workspace.clone().unwrap_or_else(|| scratch.join("workspace")),
-            scratch,
+            workspace: self.workspace(),
+            scratch: capsules.workspaces.folder(session.thread.id()),
             code: code.dir.as_ref().map(|dir| dir.0.clone()),
             network: invocation.agent().permissions().commands_have_network(),
             ..capsules.config(folder)
@@ -145,8 +167,9 @@ impl Kit {
         for outdated in running.extract_if(.., |live| !is_sibling(live)).collect::<Vec<_>>() {
             outdated.stop().await;
         }
+        let vetted = capsules.vetted(config.clone(), settings.workspace.is_some()).await?;
         session.claim_workspace(settings.workspace.is_some()).await.map_err(text)?;
-        let live = Live::start(session, config, code.clone(), Duration::from_secs_f64(settings.idle_s))?;
+        let live = Live::start(session, [config, vetted], code.clone(), Duration::from_secs_f64(settings.idle_s))?;
         session.is_fresh.store(true, std::sync::atomic::Ordering::Relaxed);
         running.push(live.clone());
         Ok(live.enter())
@@ -166,6 +189,7 @@ impl Extension for Session {
         let kit = Kit { code: self.capsules.code(&folder).await.map_err(broken)?, session, folder };
         let modules = kit.announce_modules(invocation, &agent.permissions()).await?;
         tools::equip(&kit, &modules, agent)?;
+        servers::equip(&kit, invocation, agent).await?;
         author::equip(&kit, agent);
         agent.hooks.push(Arc::new(ProcessList(kit.session)));
         Ok(())

@@ -87,7 +87,8 @@ impl Folder {
         let mut env = self.config.env.set.clone();
         env.extend(self.config.env.pass.iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?))));
         env.extend(self.dotenv.iter().map(|(name, value)| (name.to_owned(), value.to_owned())));
-        env.retain(|name, _| self.key_names().all(|key| key != name));
+        let withheld = self.server_secrets();
+        env.retain(|name, _| self.key_names().all(|key| key != name) && !withheld.contains(name));
         env
     }
 

@@ -29,7 +29,7 @@ impl Actor for Work {
 }
 
 /// Runs `work` as a child that dies with `parent`.
-pub(super) fn spawn(parent: ActorCell, work: impl Future<Output = ()> + Send + 'static) -> ActorCell {
+pub(crate) fn spawn(parent: ActorCell, work: impl Future<Output = ()> + Send + 'static) -> ActorCell {
     let work = Work(Mutex::new(Some(work.boxed())));
     ActorRuntime::spawn_linked_instant(None, work, (), parent).expect("it has no name to clash").0.get_cell()
 }

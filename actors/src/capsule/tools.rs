@@ -17,7 +17,7 @@ use super::command::CANCEL_GRACE;
 use super::live::{InUse, Live};
 use super::modules::Modules;
 use super::session::Kit;
-use super::{Command, text};
+use super::{Command, servers, text};
 use crate::{BoxError, Definition, Tool, ToolContext, ToolHandler, ToolOutput, clip};
 
 pub(super) const BUILT_IN: [&str; 2] = ["shell", "typescript"];
@@ -77,6 +77,8 @@ fn describe_typescript(kit: &Kit, modules: &Modules, permissions: &Permissions) 
     let mut parts = vec![TYPESCRIPT.to_owned()];
     parts.extend(permissions.offers_commands().then(|| PROCESS.to_owned()));
     parts.extend(kit.session.capsules.options.hosts.values().filter_map(|host| host.describe(permissions)));
+    let has_servers = kit.folder.config.mcp.keys().any(|name| permissions.offers_module(name));
+    parts.extend(has_servers.then(|| servers::DESCRIPTION.to_owned()));
     let comment = |doc: &Option<String>| doc.as_ref().map(|doc| format!("/** {doc} */\n")).unwrap_or_default();
     for (name, (_, manifest)) in modules {
         let mut part = format!("{}namespace {name} {{ // a global; await every call\n", comment(&manifest.description));
@@ -142,16 +144,13 @@ impl Command {
         let session = &self.kit.session;
         let mut record = session.record().await.map_err(text)?;
         let is_fresh = session.is_fresh.swap(false, Ordering::Relaxed);
-        let (loss, had_run_commands) = (record.loss.take(), std::mem::replace(&mut record.has_run_commands, true));
-        if loss.is_some() || !had_run_commands {
+        let had_run_commands = std::mem::replace(&mut record.has_run_commands, true);
+        if !had_run_commands {
             session.thread.write(record.note()).await.map_err(text)?;
         }
-        match loss {
-            Some(loss) => Err(format!(
-                "This command was not run: {loss}. Your workspace is now empty, and your variables are gone."
-            )),
-            None => Ok((live, if is_fresh && had_run_commands { RESTARTED } else { "" })),
-        }
+        drop(record);
+        session.tell_of_loss().await?;
+        Ok((live, if is_fresh && had_run_commands { RESTARTED } else { "" }))
     }
 
     /// Either way, the text is what follows the output in the tool's result.

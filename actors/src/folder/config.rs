@@ -9,7 +9,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::{CONFIG_FILE, FolderError};
 use crate::capsule::CapsuleConfig;
-use crate::{DEFAULT_ENGINE, Limits, LoopOptions};
+use crate::{DEFAULT_ENGINE, Limits, LoopOptions, ServerConfig};
 
 const NAME_BYTES: usize = 64;
 /// Serde's messages speak of Rust's types.
@@ -40,6 +40,8 @@ pub struct AgentConfig {
     pub policy: Policy,
     #[serde(default)]
     pub capsule: CapsuleConfig,
+    #[serde(default)]
+    pub mcp: BTreeMap<String, ServerConfig>,
 }
 
 /// `[env]`: what commands get besides `.env`.

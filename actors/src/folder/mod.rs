@@ -3,6 +3,7 @@
 mod bundle;
 mod config;
 mod dotenv;
+mod servers;
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
@@ -78,7 +79,13 @@ impl Folder {
         let config =
             bundle.text(CONFIG_FILE)?.ok_or_else(|| FolderError::new(CONFIG_FILE, "the agent has no such file"))?;
         let system_prompt = bundle.text(SYSTEM_FILE)?.unwrap_or_default().trim().to_owned();
-        Ok(Self { config: AgentConfig::parse(&config)?, system_prompt, bundle, dotenv })
+        let folder = Self { config: AgentConfig::parse(&config)?, system_prompt, bundle, dotenv };
+        folder.check_servers(&config).map(|()| folder)
+    }
+
+    /// A problem with the value at `keys` in `agent.toml`, with its line.
+    pub(crate) fn error_at(&self, keys: &[&str], problem: &str) -> String {
+        config::error_at(&self.bundle.text(CONFIG_FILE).ok().flatten().unwrap_or_default(), keys, problem).to_string()
     }
 
     /// The names in `env.needs` that a command would not get.

@@ -212,6 +212,9 @@ impl Thread {
             check_settings(&settings, &*self.agent()?)?;
             self.check_size("the settings", serde_json::to_vec(&settings).map_err(Fault::internal)?.len())?;
         }
+        if let Some(is_held) = settings.held {
+            core.writer.push_note(super::wake::held_note(is_held));
+        }
         if settings != ThreadSettings::default() {
             core.log(None, Payload::ThreadSettings(settings));
         }

@@ -63,6 +63,13 @@ pub fn busy_note(is_busy: bool) -> Note {
     Note { table: Table::Busy, key: NOTE_KEY.into(), value: is_busy.then(Default::default) }
 }
 
+/// The key of the note in [`Table::State`] that is present while a thread is held, so that a list need not wake it.
+pub const HELD_NOTE: &str = "held";
+
+pub(super) fn held_note(is_held: bool) -> Note {
+    Note { table: Table::State, key: HELD_NOTE.into(), value: is_held.then(Default::default) }
+}
+
 pub(super) struct Stored {
     pub info: ThreadInfo,
     pub state: State,

@@ -7,7 +7,7 @@ use serde::de::IgnoredAny;
 
 use super::target::Target;
 use super::terminal;
-use crate::Source;
+use crate::{Deployment, Source};
 
 /// Ships an agent's folder to the cluster, as a new version. Running invocations keep theirs
 #[derive(Args)]
@@ -29,7 +29,8 @@ impl Deploy {
         let sources = Source::read_all(&self.dir)?;
         let client = self.target.connect().await?;
         for source in sources {
-            let agent: AgentInfo = client.post("/v1/agents", &source).await?;
+            let Deployment { agent, warnings } = client.post("/v1/agents", &source).await?;
+            warnings.iter().for_each(|warning| terminal::note(format_args!("warning: {}: {warning}", agent.name)));
             if self.json {
                 terminal::json_lines([agent])?;
             } else {

@@ -2,11 +2,11 @@
 
 mod ask;
 mod backup;
-mod cancel;
 mod chat;
 mod cluster;
 mod completions;
 mod console;
+mod controls;
 mod council;
 mod deploy;
 mod escalations;
@@ -46,7 +46,11 @@ commands! {
     Chat(chat::Chat),
     Tail(tail::Tail),
     Threads(threads::Threads),
-    Cancel(cancel::Cancel),
+    Cancel(controls::Cancel),
+    Hold(controls::Hold),
+    Release(controls::Release),
+    Close(controls::Close),
+    Delete(controls::Delete),
     Console(console::Console),
     Escalations(escalations::Escalations),
     Approve(escalations::Approve),

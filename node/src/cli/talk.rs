@@ -9,6 +9,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::terminal;
+use crate::http::ShownThread;
 
 // No doc comment: it would replace the help of each command that has this.
 #[derive(Args)]
@@ -24,14 +25,29 @@ pub struct WhichThread {
 
 impl WhichThread {
     pub async fn open(&self, client: &Client, agent: &str) -> anyhow::Result<String> {
-        let Some(id) = &self.thread else {
-            let create = CreateThread { agent: Some(agent.into()), name: self.name.clone(), ..Default::default() };
-            return Ok(client.create_thread(&create).await?);
+        let id = match &self.thread {
+            Some(id) => id.clone(),
+            None => {
+                let create = CreateThread { agent: Some(agent.into()), name: self.name.clone(), ..Default::default() };
+                client.create_thread(&create).await?
+            }
         };
-        match client.thread(id).await?.agent {
-            Some(owner) if owner != agent => bail!("the thread {id} belongs to the agent {owner}; ask that one"),
-            _ => Ok(id.clone()),
+        if self.thread.is_none() && self.name.is_none() {
+            return Ok(id);
         }
+        let ShownThread { info, held } = client.get(&format!("/v1/threads/{}", path_segment(&id))).await?;
+        match info.agent {
+            Some(owner) if owner != agent => bail!("the thread {id} belongs to the agent {owner}; ask that one"),
+            _ if info.closed && self.name.is_some() => {
+                bail!("the thread {id}, which has that name, is closed; `fascicle delete {id}` frees the name")
+            }
+            _ if info.closed => bail!("the thread {id} is closed; read it with `fascicle tail`, or start another"),
+            _ if held => {
+                terminal::note(format_args!("(the thread is held, and answers after `fascicle release {id}`)"))
+            }
+            _ => {}
+        }
+        Ok(id)
     }
 }
 

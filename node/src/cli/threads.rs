@@ -1,12 +1,13 @@
 use clap::Args;
-use fascicle_wire::api::ThreadInfo;
+use fascicle_client::path_segment;
 
 use super::target::Target;
 use super::terminal;
+use crate::http::{ShownThread, ShownThreads};
 
 const PAGE: u32 = 1000;
 
-/// Lists the threads
+/// Lists the threads, the most recently active last
 #[derive(Args)]
 pub struct Threads {
     /// Print each thread as one line of JSON, in the order of their ids
@@ -20,9 +21,9 @@ pub struct Threads {
 impl Threads {
     pub async fn run(self) -> anyhow::Result<()> {
         let client = self.target.connect().await?;
-        let (mut threads, mut after) = (Vec::new(), None);
+        let (mut threads, mut after) = (Vec::new(), String::new());
         loop {
-            let page = client.threads(after.as_deref(), PAGE).await?;
+            let page: ShownThreads = client.get(&format!("/v1/threads?holds=true&limit={PAGE}{after}")).await?;
             if self.json {
                 terminal::json_lines(&page.threads)?
             } else {
@@ -31,19 +32,25 @@ impl Threads {
             if !page.has_more {
                 break;
             }
-            after = page.next_cursor;
+            after = format!("&after={}", path_segment(&page.next_cursor.unwrap_or_default()));
         }
         if self.json {
             return Ok(());
         }
         // The newest end up next to the prompt.
-        threads.sort_by_key(|thread| thread.updated_ms);
+        threads.sort_by_key(|thread| thread.info.updated_ms);
         terminal::table(["ID", "AGENT", "NAME", "ENTRIES", "UPDATED", "STATE"], threads.into_iter().map(row))
     }
 }
 
-fn row(thread: ThreadInfo) -> [String; 6] {
+fn row(ShownThread { info: thread, held }: ShownThread) -> [String; 6] {
     let [agent, name] = [thread.agent, thread.name].map(|text| text.unwrap_or_else(|| "-".into()));
-    let state = if thread.closed { "closed" } else { "open" };
+    let state = if thread.closed {
+        "closed"
+    } else if held {
+        "held"
+    } else {
+        "open"
+    };
     [thread.id, agent, name, thread.seq.to_string(), terminal::time(thread.updated_ms), state.into()]
 }

@@ -5,6 +5,8 @@ import { Fascicle, FascicleError } from "../../../wire/typescript/src/client.js"
 import { title } from "./format.js";
 
 const PERIOD_MS = 2000;
+/** The node reads every thread's row for the list, so one that took long stands for this many times as long. */
+const LIST_REST = 20;
 /** Five minutes of them. */
 const SAMPLES = 150;
 
@@ -14,7 +16,7 @@ const SAMPLES = 150;
 export class Session extends EventTarget {
   /** The most recently active first. @type {ThreadInfo[]} */
   threads = [];
-  /** How many pages of threads to list. */
+  /** How many pages of threads to list: the most recently active, and then all in the order of their ids. */
   pages = 1;
   hasMore = false;
   /** @type {Escalation[]} */
@@ -23,6 +25,7 @@ export class Session extends EventTarget {
   samples = [];
   /** Why the last refresh failed, if it did. @type {unknown} */
   trouble;
+  #listDueMs = 0;
 
   /** @param {Fascicle} client @param {{ id: string, name?: string, scopes: string[] }} holder */
   constructor(client, holder) {
@@ -58,13 +61,13 @@ export class Session extends EventTarget {
     for (;;) {
       if (this.trouble instanceof FascicleError && this.trouble.code === "unauthorized") return this.trouble;
       await new Promise((resolve) => setTimeout(resolve, PERIOD_MS));
-      if (!document.hidden) await this.refresh();
+      if (!document.hidden) await this.refresh(Date.now() >= this.#listDueMs);
     }
   }
 
-  async refresh() {
+  async refresh(withThreads = true) {
     const results = await Promise.allSettled([
-      this.may("read") && this.#listThreads(),
+      this.may("read") && withThreads && this.#listThreads(),
       this.may("read") && this.#sample(),
       this.may("approve") && this.#listEscalations(),
     ]);
@@ -73,16 +76,19 @@ export class Session extends EventTarget {
   }
 
   async #listThreads() {
-    const threads = [];
+    const startedMs = Date.now();
+    /** @type {Map<string, ThreadInfo>} */
+    const threads = new Map();
     let after;
     for (let page = 0; page < this.pages; page++) {
-      const list = await this.client.threads({ after, limit: 1000 }, { patienceMs: 0 });
-      threads.push(...list.threads);
+      const list = await this.client.threads({ after, limit: 1000, order: page ? "id" : "recent" }, { patienceMs: 0 });
+      for (const thread of list.threads) threads.set(thread.id, thread);
       this.hasMore = list.hasMore;
-      if (!list.hasMore || !list.nextCursor) break;
-      after = list.nextCursor;
+      if (!list.hasMore) break;
+      after = list.nextCursor ?? undefined;
     }
-    this.threads = threads.sort((a, b) => b.updatedMs - a.updatedMs);
+    this.threads = [...threads.values()].sort((a, b) => b.updatedMs - a.updatedMs);
+    this.#listDueMs = this.hasMore ? startedMs + LIST_REST * (Date.now() - startedMs) : 0;
   }
 
   async #listEscalations() {

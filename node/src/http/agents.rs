@@ -3,10 +3,10 @@
 use axum::extract::State;
 use axum::routing::{delete, get};
 use axum::{Json, Router};
-use fascicle_wire::api::{AgentInfo, AgentList};
+use fascicle_wire::api::AgentList;
 
 use super::{Answer, Body, Key, Nothing, Path};
-use crate::{Caller, Service, Source};
+use crate::{Caller, Deployment, Service, Source};
 
 pub fn routes() -> Router<Service> {
     Router::new().route("/v1/agents", get(list).post(deploy)).route("/v1/agents/{agent}", delete(remove))
@@ -21,7 +21,7 @@ async fn deploy(
     caller: Caller,
     key: Key,
     Body(source): Body<Source>,
-) -> Answer<Json<AgentInfo>> {
+) -> Answer<Json<Deployment>> {
     let request = key.request(&source);
     Ok(Json(service.deploy(&caller, source, request).await?))
 }

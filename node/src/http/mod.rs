@@ -37,6 +37,7 @@ pub(crate) use self::pathways::thread_label;
 pub use self::refusal::{Answer, Refused};
 pub(crate) use self::server::serve;
 pub use self::sse::event_stream;
+pub(crate) use self::threads::{ShownThread, ShownThreads};
 pub(crate) use self::tls::Tls;
 use crate::Service;
 

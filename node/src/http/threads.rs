@@ -7,13 +7,15 @@ use axum::{Json, Router};
 use fascicle_actors::{Control, Outcome};
 use fascicle_wire::Fault;
 use fascicle_wire::api::{Accepted, CreateThread, Created, SendMessage, ThreadInfo, ThreadList};
-use serde::Deserialize;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
 
 use super::{Answer, Body, Key, Nothing, Path, Query};
 use crate::{Caller, Service};
 
 const DEFAULT_PAGE: u32 = 100;
 const MAX_PAGE: u32 = 1000;
+const HOLDS_READ_AT_ONCE: usize = 32;
 
 pub fn routes() -> Router<Service> {
     Router::new()
@@ -43,19 +45,59 @@ async fn create(
 struct Listing {
     after: Option<String>,
     limit: Option<u32>,
+    #[serde(default)]
+    order: Order,
+    /// Whether to tell which threads are held, at the cost of a read for each.
+    #[serde(default)]
+    holds: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Order {
+    #[default]
+    Id,
+    Recent,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ShownThread {
+    #[serde(flatten)]
+    pub info: ThreadInfo,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub held: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ShownThreads {
+    pub threads: Vec<ShownThread>,
+    pub next_cursor: Option<String>,
+    pub has_more: bool,
+}
+
+async fn shown(service: &Service, info: ThreadInfo, with_hold: bool) -> Result<ShownThread, Fault> {
+    Ok(ShownThread { held: with_hold && service.is_held(&info).await?, info })
 }
 
 async fn list(
     State(service): State<Service>,
     caller: Caller,
     Query(query): Query<Listing>,
-) -> Answer<Json<ThreadList>> {
-    Ok(Json(service.threads(&caller, query.after.as_deref(), page_size(query.limit)? as usize).await?))
+) -> Answer<Json<ShownThreads>> {
+    let limit = page_size(query.limit)? as usize;
+    let ThreadList { threads, next_cursor, has_more } = match (query.order, query.after.as_deref()) {
+        (Order::Id, after) => service.threads(&caller, after, limit).await?,
+        (Order::Recent, None) => service.recent_threads(&caller, limit).await?,
+        (Order::Recent, Some(_)) => return Err(Fault::bad_request("order=recent has one page, and no `after`").into()),
+    };
+    let threads = stream::iter(threads).map(|info| shown(&service, info, query.holds)).buffered(HOLDS_READ_AT_ONCE);
+    Ok(Json(ShownThreads { threads: threads.try_collect().await?, next_cursor, has_more }))
 }
 
-async fn show(State(service): State<Service>, caller: Caller, Path(id): Path<String>) -> Answer<Json<ThreadInfo>> {
+async fn show(State(service): State<Service>, caller: Caller, Path(id): Path<String>) -> Answer<Json<ShownThread>> {
     caller.may_read(&id)?;
-    Ok(Json(service.thread(&id).await?))
+    Ok(Json(shown(&service, service.thread(&id).await?, true).await?))
 }
 
 async fn delete(

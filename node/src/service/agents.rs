@@ -17,6 +17,16 @@ use crate::{Caller, Source, meta};
 /// A node that takes longer is failing, and will have the change before it serves again.
 const CATCH_UP: Duration = Duration::from_secs(2);
 
+/// The answer to `POST /v1/agents`.
+#[derive(Serialize, Deserialize)]
+pub struct Deployment {
+    #[serde(flatten)]
+    pub agent: AgentInfo,
+    /// What is probably a mistake, but does not stop the agent.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
 impl Service {
     /// The agent's present version, also if it was deployed through another node a moment ago.
     pub async fn agent(&self, name: &str) -> Result<Arc<Definition>, Fault> {
@@ -43,17 +53,17 @@ impl Service {
         caller: &Caller,
         source: Source,
         request: Option<RequestId>,
-    ) -> Result<AgentInfo, Fault> {
+    ) -> Result<Deployment, Fault> {
         caller.may(Scope::Admin)?;
-        let (name, source) = self.checked(source).await?;
-        let deployed = self.store(&name, &source, request).await?;
+        let (name, source, warnings) = self.checked(source).await?;
+        let agent = self.store(&name, &source, request).await?;
         self.let_owners_catch_up().await;
-        Ok(deployed)
+        Ok(Deployment { agent, warnings })
     }
 
     /// With an agent that has not changed, a node starts without waiting for the others.
     pub(crate) async fn deploy_at_start(&self, source: Source) -> Result<(), Fault> {
-        let (name, source) = self.checked(source).await?;
+        let (name, source, _) = self.checked(source).await?;
         if !self.agents().deployment(&name, &source)?.0.is_empty() {
             owner::until_quorum(|| self.store(&name, &source, None)).await?;
         }
@@ -101,20 +111,21 @@ impl Service {
         }
     }
 
-    /// Gives the source back with its agent's name, if it builds.
-    async fn checked(&self, source: Source) -> Result<(String, Source), Fault> {
+    /// Gives the source back with its agent's name and its warnings, if it builds.
+    async fn checked(&self, source: Source) -> Result<(String, Source, Vec<String>), Fault> {
         let build = tokio::task::spawn_blocking(|| source.build().map(|agent| (agent, source)));
         let (agent, source) = build.await.map_err(Fault::internal)??;
         if agent.name == Definition::demo().name {
             return Err(Fault::new(Code::Conflict, "the agent demo is built in; choose another name in agent.toml"));
         }
+        let mut warnings = Vec::new();
         if let Some(folder) = &agent.folder {
-            self.capsules().check(folder).await?;
-            for name in folder.missing_needs() {
-                tracing::warn!(agent = agent.name, "{name} is in env.needs, but not in .env, env.pass or env.set");
-            }
+            warnings = self.capsules().check(folder).await?;
+            let missing = |name| format!("{name} is in env.needs, but not in .env, env.pass or env.set");
+            warnings.extend(folder.missing_needs().into_iter().map(missing));
         }
-        Ok((agent.name, source))
+        warnings.iter().for_each(|warning| tracing::warn!(agent = agent.name, "{warning}"));
+        Ok((agent.name, source, warnings))
     }
 }
 

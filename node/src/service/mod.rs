@@ -8,6 +8,7 @@ mod chores;
 mod handover;
 mod host;
 mod journal;
+mod listing;
 mod owner;
 mod reload;
 mod threads;
@@ -22,6 +23,7 @@ use fascicle_wire::Fault;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+pub use self::agents::Deployment;
 pub use self::owner::Operation;
 use crate::access::{Ledger, Tokens};
 use crate::{Caller, Limits, Metrics, Registry, Settings};

@@ -173,7 +173,7 @@ impl Default for Settings {
             retain_closed: None,
             retain_idle: None,
             // openraft warns of races that are routine for it.
-            log: "warn,fascicle=info,openraft=error".into(),
+            log: "warn,fascicle=info,openraft=error,rmcp=off".into(),
             log_format: LogFormat::default(),
             limits: Limits::default(),
         }

@@ -22,8 +22,10 @@ export const STOP = { finish: "stop" };
 export const HANG = new Promise(() => {});
 export const thinks = (text: string) => ({ delta: { reasoning_content: text } });
 
-export function runs(code: string, name = "shell"): Step[] {
-  const call = { index: 0, id: randomUUID(), function: { name, arguments: JSON.stringify({ code }) } };
+export const runs = (code: string, name = "shell") => calls(name, { code });
+
+export function calls(name: string, args: object): Step[] {
+  const call = { index: 0, id: randomUUID(), function: { name, arguments: JSON.stringify(args) } };
   return [{ delta: { tool_calls: [call] } }, { finish: "tool_calls" }];
 }
 

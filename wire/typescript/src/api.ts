@@ -23,6 +23,8 @@ export interface ThreadInfo {
   createdMs: number;
   updatedMs: number;
   closed: boolean;
+  /** In a list, only if it was asked for with `holds`. */
+  held?: true;
 }
 
 export interface ThreadList {

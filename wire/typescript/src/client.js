@@ -38,8 +38,8 @@ export class Fascicle {
   }
 
   /**
-   * @param {{ after?: string, limit?: number }} [page] @param {api.CallOptions} [options]
-   * @returns {Promise<api.ThreadList>}
+   * @param {{ after?: string, limit?: number, order?: "id" | "recent", holds?: boolean }} [page]
+   * @param {api.CallOptions} [options] @returns {Promise<api.ThreadList>}
    */
   threads(page = {}, options) {
     return this.call("GET", `/v1/threads${query(page)}`, undefined, options);

@@ -23,7 +23,7 @@ pub struct Policy {
     /// Patterns match the hosts that `fetch` names. Commands have a network only where this is `true`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<Rule>,
-    /// A rule for each module, whose patterns match the names of its functions.
+    /// A rule for each module or MCP server, whose patterns match the names of its functions or tools.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tools: Option<Rule<BTreeMap<String, Rule>>>,
     /// Patterns match agents' names.
@@ -115,6 +115,14 @@ impl Permissions {
     /// False where no command at all could be allowed.
     pub fn offers_commands(&self) -> bool {
         self.0.iter().all(|policy| policy.proc != Some(Rule::Deny))
+    }
+
+    /// False where none of the module's functions could be allowed.
+    pub fn offers_module(&self, module: &str) -> bool {
+        self.0.iter().all(|policy| match &policy.tools {
+            Some(Rule::Table(modules)) => modules.get(module).is_some_and(|rule| *rule != Rule::Deny),
+            rule => *rule != Some(Rule::Deny),
+        })
     }
 
     pub fn commands_have_network(&self) -> bool {

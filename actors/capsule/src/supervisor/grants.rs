@@ -58,6 +58,7 @@ pub fn for_commands(config: &Config) -> Vec<(PathBuf, Access)> {
         .chain(config.readable.iter().cloned());
     let mut grants = Vec::new();
     readable.for_each(|path| grant_around(path, &config.hidden, &mut grants));
+    grants.extend(config.code.clone().filter(|_| config.commands_read_code).map(|code| (code, Access::Read)));
     grants.extend(DEVICES.iter().map(|path| (path.into(), Access::Device)));
     grants.extend(config.writable().map(|path| (path, Access::Write)));
     grants.sort_by(|a, b| a.0.cmp(&b.0));

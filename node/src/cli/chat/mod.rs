@@ -68,9 +68,6 @@ impl Chat {
 /// The last stored entries without their deltas, and the cursor from which an answer that still streams is whole.
 async fn backlog(client: &Client, thread: &str) -> anyhow::Result<(VecDeque<Entry>, u64)> {
     let info = client.thread(thread).await?;
-    if info.closed {
-        bail!("the thread {thread} is closed; read it with `fascicle tail`, or start another");
-    }
     let projection = Projection { filter: Filter { without_deltas: true, ..Filter::default() }, ..Default::default() };
     let after = info.seq.saturating_sub(BACKLOG_SEQS);
     let options = SubscribeOptions { after, follow: false, projection, ..Default::default() };
@@ -130,7 +127,13 @@ impl Session {
         let mut interrupts = signal(SignalKind::interrupt())?;
         let accepted = self.client.send(&self.thread, &line.into()).await?;
         self.screen.typed = Some(accepted.seq);
-        self.follow(&accepted.invocation_id, &mut interrupts).await
+        match self.follow(&accepted.invocation_id, &mut interrupts).await? {
+            _ if self.prompt.is_interactive() => Ok(()),
+            // The lines that follow were written for an answer that never came.
+            Payload::PathwayError(failure) => bail!("{}", failure.error),
+            Payload::PathwayAbort(abort) => bail!("cancelled: {}", abort.reason.as_deref().unwrap_or("no reason")),
+            _ => Ok(()),
+        }
     }
 
     async fn reset(&mut self) -> anyhow::Result<()> {
@@ -140,8 +143,8 @@ impl Session {
         Ok(())
     }
 
-    /// Shows the thread until the invocation has ended. One Ctrl-C cancels it, and another stops waiting for that.
-    async fn follow(&mut self, invocation: &str, interrupts: &mut Signal) -> anyhow::Result<()> {
+    /// Shows the thread up to the invocation's ending, which it gives. One Ctrl-C cancels it, and another stops waiting.
+    async fn follow(&mut self, invocation: &str, interrupts: &mut Signal) -> anyhow::Result<Payload> {
         let (client, thread) = (self.client.clone(), self.thread.clone());
         let interrupted = async {
             interrupts.recv().await;
@@ -154,7 +157,7 @@ impl Session {
             loop {
                 let entry = self.show_next().await?;
                 if entry.kind().is_ending() && entry.invocation_id.as_deref() == Some(invocation) {
-                    return Ok(());
+                    return Ok(entry.payload);
                 }
             }
         };

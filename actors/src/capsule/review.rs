@@ -1,0 +1,45 @@
+//! Compares `policy.tools` with what the agent has. A mistyped name would otherwise deny, or fail to, without a word.
+
+use fascicle_capsule::policy::{Permissions, Rule};
+
+use super::code::Code;
+use crate::Folder;
+
+/// Gives warnings, or else the first error.
+pub(super) fn review(folder: &Folder, code: &Code) -> Result<Vec<String>, String> {
+    let (config, mut warnings) = (&folder.config, Vec::new());
+    let permissions = Permissions::from(config.policy.clone());
+    for server in config.mcp.keys() {
+        if code.modules.contains_key(server) {
+            return Err(folder.error_at(&["mcp", server], "has the name of a module in tools/; rename one"));
+        }
+        if !permissions.offers_module(server) {
+            warnings.push(folder.error_at(&["mcp", server], "is never used, since policy.tools does not allow it"));
+        }
+    }
+    let Some(Rule::Table(rules)) = &config.policy.tools else { return Ok(warnings) };
+    let has_packages = folder.bundle.files.keys().any(|path| path.starts_with("node_modules/"));
+    for (module, rule) in rules.iter().filter(|(name, _)| !config.mcp.contains_key(*name)) {
+        let at = |problem: String| folder.error_at(&["policy", "tools", module], &problem);
+        match (code.modules.get(module), rule) {
+            (Some((_, manifest)), Rule::Table(lists)) => {
+                let is_unknown = |name: &&String| manifest.exports.iter().all(|export| export.name != **name);
+                let names = lists.allow.iter().chain(&lists.escalate).chain(&lists.deny);
+                let unknown = names.filter(|pattern| !pattern.contains('*')).filter(is_unknown);
+                warnings.extend(unknown.map(|name| at(format!("names {name:?}, which the module does not export"))));
+            }
+            (Some(_), _) => {}
+            (None, _) if has_packages => {
+                warnings.push(at("has no effect until a package is installed on a thread under that name".into()));
+            }
+            (None, _) => {
+                let known: Vec<_> = code.modules.keys().chain(config.mcp.keys()).map(String::as_str).collect();
+                let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
+                return Err(at(format!(
+                    "is neither a module in tools/ nor a server under [mcp]; the agent has {known}"
+                )));
+            }
+        }
+    }
+    Ok(warnings)
+}
