@@ -108,7 +108,7 @@ pub fn write_line(out: &mut Vec<u8>, value: &(impl Serialize + ?Sized)) -> Resul
 
 /// [`write_line`] for text that should be UTF-8. Most needs no escapes, and is only copied.
 #[inline]
-pub(crate) fn write_text(out: &mut Vec<u8>, text: &[u8]) -> Result<(), Fault> {
+pub fn write_text(out: &mut Vec<u8>, text: &[u8]) -> Result<(), Fault> {
     // A fold, since the compiler makes vector instructions of it and not of a search.
     if !text.iter().fold(true, |plain, byte| plain & (b' '..=b'~').contains(byte) & (*byte != b'"') & (*byte != b'\\'))
     {

@@ -90,7 +90,7 @@ impl Events {
     #[inline]
     pub fn push_delta(&mut self, text: &str) -> Result<(), Fault> {
         self.text.extend_from_slice(&self.around_delta[0]);
-        json::write_line(&mut self.text, text)?;
+        json::write_text(&mut self.text, text.as_bytes())?;
         self.text.extend_from_slice(&self.around_delta[1]);
         Ok(())
     }
