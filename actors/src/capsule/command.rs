@@ -8,7 +8,7 @@ use std::time::Duration;
 use fascicle_capsule::policy::{Action, Verdict};
 use fascicle_capsule::{Secrets, Stream};
 use fascicle_wire::payload::{
-    AgentError, CapsuleCall, CapsuleCalls, CapsuleDenied, CapsuleOutput, CapsuleStdin, Lang, ProcDenied,
+    AgentError, CapsuleCall, CapsuleCalls, CapsuleDenied, CapsuleOutput, CapsuleStdin, Lang, ProcDenied, command_id,
 };
 use fascicle_wire::{Json, Payload};
 use parking_lot::Mutex;
@@ -69,7 +69,7 @@ impl Command {
         lang: Lang,
         code: &str,
     ) -> Arc<Self> {
-        let id = format!("cmd_{}", tool.map_or_else(random_id, ToolContext::key));
+        let id = command_id(&tool.map_or_else(random_id, ToolContext::key), tool.map(|tool| &*tool.call_id));
         let (secrets, settings) = (kit.folder.secrets(), &kit.folder.config.capsule);
         Arc::new(Self {
             opening: Mutex::new(Some(CapsuleStdin {

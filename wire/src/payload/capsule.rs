@@ -2,6 +2,22 @@
 
 use crate::Json;
 
+/// Some gateways pack kilobytes into a call's id, and each piece of a command's output repeats its `commandId`.
+const MAX_CALL_ID_BYTES: usize = 128;
+
+/// A `commandId`. That of a tool's command ends in the call's id, so that each entry of the command names the call.
+pub fn command_id(key: &str, call_id: Option<&str>) -> String {
+    match call_id.filter(|call_id| call_id.len() <= MAX_CALL_ID_BYTES) {
+        Some(call_id) => format!("cmd_{key}@{call_id}"),
+        None => format!("cmd_{key}"),
+    }
+}
+
+/// The id of the tool call that a command serves.
+pub fn call_of_command(command_id: &str) -> Option<&str> {
+    Some(command_id.split_once('@')?.1)
+}
+
 choices! {
     enum Lang { Shell, Ts }
 }

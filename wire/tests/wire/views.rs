@@ -37,6 +37,17 @@ fn the_events_view_of_a_run() {
 }
 
 #[test]
+fn a_commands_output_names_its_call_if_it_has_one() {
+    for (call, call_id) in [(Some("a@b"), "a@b"), (None, "cmd_7-0"), (Some(&*"x".repeat(129)), "cmd_7-0")] {
+        let command_id = fascicle_wire::payload::command_id("7-0", call);
+        let output = json!({"type": "capsule:stdout", "payload": {"commandId": command_id, "data": "hi"}});
+        let event = events::of(log(&output.to_string()).remove(0)).next().unwrap();
+        let expected = json!({"call_id": call_id, "text": "hi", "command_id": command_id, "stream": "stdout"});
+        assert_eq!(json!(event.data()), expected);
+    }
+}
+
+#[test]
 fn every_event_type_comes_from_some_entry() {
     let entries = log(RUN).into_iter().chain(log(crate::SAMPLES));
     let kinds: HashSet<_> = entries.flat_map(events::of).filter_map(|event| event.kind()).collect();

@@ -5,7 +5,7 @@ mod types;
 pub use types::{Event, EventKind, LoggedEvent, Request, SessionEvent, Status, Timing, Update};
 
 use super::{ABORTED, FAILED};
-use crate::payload::{AgentError, Billing, CapsuleOutput, ModelEnd, ModelStart};
+use crate::payload::{AgentError, Billing, CapsuleOutput, ModelEnd, ModelStart, call_of_command};
 use crate::{Entry, Payload};
 
 /// The events that `entry` makes.
@@ -93,6 +93,7 @@ fn single(item_id: String, payload: Payload, billing: Option<Box<Billing>>) -> O
             call_id: update.call_id,
             text: update.content,
             tool: Some(update.tool),
+            command_id: None,
             details: update.details,
             stream: None,
             escalation_id: None,
@@ -100,9 +101,10 @@ fn single(item_id: String, payload: Payload, billing: Option<Box<Billing>>) -> O
         Payload::CapsuleStdout(output) => command_output(output, "stdout"),
         Payload::CapsuleStderr(output) => command_output(output, "stderr"),
         Payload::CapsuleEscalating(asked) => Event::ToolNotification {
-            call_id: asked.command_id,
+            call_id: call_id(&asked.command_id),
             text: format!("{}.{} waits for approval", asked.module, asked.r#fn),
             tool: None,
+            command_id: Some(asked.command_id),
             details: crate::Json::of(&asked.args).ok(),
             stream: None,
             escalation_id: Some(asked.escalation_id),
@@ -115,8 +117,19 @@ fn single(item_id: String, payload: Payload, billing: Option<Box<Billing>>) -> O
 }
 
 fn command_output(output: CapsuleOutput, stream: &'static str) -> Event {
-    let CapsuleOutput { command_id: call_id, data: text } = output;
-    Event::ToolNotification { call_id, text, tool: None, details: None, stream: Some(stream), escalation_id: None }
+    Event::ToolNotification {
+        call_id: call_id(&output.command_id),
+        text: output.data,
+        tool: None,
+        command_id: Some(output.command_id),
+        details: None,
+        stream: Some(stream),
+        escalation_id: None,
+    }
+}
+
+fn call_id(command_id: &str) -> String {
+    call_of_command(command_id).unwrap_or(command_id).to_owned()
 }
 
 fn attempt_start(start: ModelStart) -> Vec<Event> {

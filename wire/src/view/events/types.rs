@@ -59,10 +59,11 @@ events! {
         call_id: String, tool: String, result: String, status: ToolStatus;
         attachments: Vec<Attachment>, details: Json
     }
-    /// A tool's progress, a command's output on a `stream`, or a request for approval.
+    /// A tool's progress, a command's output on a `stream`, or a request for approval. A command that serves no tool
+    /// call, such as a pathway's, has its `command_id` for a `call_id`.
     ToolNotification = "tool.notification" {
         call_id: String, text: String;
-        tool: String, details: Json, stream: &'static str, escalation_id: String
+        tool: String, command_id: String, details: Json, stream: &'static str, escalation_id: String
     }
     ModelCallStarted = "model.call.started" { ; provider: String, model: String }
     /// It has the `billing` if the call made no `assistant.message`.
