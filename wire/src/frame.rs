@@ -109,6 +109,9 @@ frames! {
 
     /// Any operation of the HTTP API. The body is its JSON.
     6 Call { id: u64, method: String, path: String, idempotency_key: Option<String> }
+
+    /// Makes the subscription `id` the one whose end closes its thread, if that is ephemeral.
+    7 Attach { id: u64 }
 }
 
 frames! {

@@ -10,7 +10,6 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
 use bytes::Bytes;
-use fascicle_actors::Control;
 use fascicle_wire::api::Appended;
 use fascicle_wire::journal::Read;
 use fascicle_wire::payload::AgentError;
@@ -102,7 +101,7 @@ async fn follow(
         // The one answer after which an EventSource does not connect again.
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
-    let attachment = reading.attach.then(|| Attachment::new(&service, &caller, &id)).transpose()?;
+    let attachment = reading.attach.then(|| service.attach(&caller, &id)).transpose()?;
 
     let sent = Arc::new(AtomicU64::new(after));
     let events = stream::unfold((reader, sent.clone(), attachment), |(mut reader, sent, attachment)| async {
@@ -155,32 +154,4 @@ fn last_words(fault: Fault, auth_error_at: Option<(String, u64)>) -> String {
         text += &format!("data: {}\n\n", json::to_line(&entry).unwrap_or_default());
     }
     text + &format!("event: fault\ndata: {}\n\n", json::to_line(&Refused::from(fault).body()).unwrap_or_default())
-}
-
-/// Tells a thread that its client has gone, when it is dropped.
-struct Attachment {
-    service: Service,
-    caller: Caller,
-    thread: String,
-}
-
-impl Attachment {
-    fn new(service: &Service, caller: &Caller, thread: &str) -> Result<Self, Fault> {
-        caller.may_send(thread)?;
-        Ok(Self { service: service.clone(), caller: caller.clone(), thread: thread.to_owned() })
-    }
-}
-
-impl Drop for Attachment {
-    fn drop(&mut self) {
-        let (service, caller, thread) = (self.service.clone(), self.caller.clone(), std::mem::take(&mut self.thread));
-        // A node's restart ends no thread.
-        if !service.is_stopping() {
-            tokio::spawn(async move {
-                if let Err(fault) = service.control(&caller, &thread, Control::Disconnect, None).await {
-                    tracing::debug!(thread, %fault, "cannot tell a thread that its client left");
-                }
-            });
-        }
-    }
 }

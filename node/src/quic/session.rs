@@ -113,6 +113,12 @@ impl Session {
                     ticket(id).fail(fault);
                 }
             }
+            ToNode::Attach(head) => {
+                if let Err(fault) = self.subscriptions.attach(&self.context, caller, head.id) {
+                    self.subscriptions.close(head.id);
+                    ticket(head.id).fail(fault);
+                }
+            }
             ToNode::Credit(head) => self.subscriptions.credit(head.id, head.bytes),
             ToNode::Unsubscribe(head) => self.subscriptions.close(head.id),
             ToNode::Call(head) => {

@@ -18,6 +18,7 @@ use super::Context;
 use super::mailbox::Mailbox;
 use crate::Caller;
 use crate::feed::{Flow, Framing, Reader};
+use crate::service::Attachment;
 
 const MAX_SUBSCRIPTIONS: usize = 16_384;
 
@@ -33,6 +34,8 @@ struct Subscription {
     /// It may go below zero, since an entry is never split.
     credit_bytes: i64,
     signal: Arc<Signal>,
+    thread: Box<str>,
+    attachment: Option<Attachment>,
 }
 
 enum Stage {
@@ -79,13 +82,21 @@ impl Subscriptions {
                 format_args!("a connection carries at most {MAX_SUBSCRIPTIONS} subscriptions"),
             ));
         }
-        let log = context.service.log().clone();
+        let (log, name) = (context.service.log().clone(), thread.as_str().into());
         let opening =
             context.runtime.spawn(async move { Reader::open(&log, &thread, after, projection, follow).await });
         let signal = Arc::new(Signal { id, queued: AtomicBool::new(false), mailbox: mailbox.clone() });
         signal.wake_by_ref();
         let stage = Stage::Opening(AbortOnDropHandle::new(opening));
-        self.by_id.insert(id, Subscription { stage, credit_bytes: credit.into(), signal });
+        self.by_id
+            .insert(id, Subscription { stage, credit_bytes: credit.into(), signal, thread: name, attachment: None });
+        Ok(())
+    }
+
+    pub fn attach(&mut self, context: &Context, caller: &Caller, id: u64) -> Result<(), Fault> {
+        if let Some(subscription) = self.by_id.get_mut(&id).filter(|subscription| subscription.attachment.is_none()) {
+            subscription.attachment = Some(context.service.attach(caller, &subscription.thread)?);
+        }
         Ok(())
     }
 
@@ -121,7 +132,10 @@ impl Subscriptions {
                     continue;
                 }
                 Ok(Flow::End) => Ended { id }.write(out, &[]),
-                Err(fault) => Failed { id, fault }.write(out, &[]),
+                Err(fault) => {
+                    subscription.attachment.take().into_iter().for_each(Attachment::release);
+                    Failed { id, fault }.write(out, &[]);
+                }
             }
             self.by_id.remove(&id);
         }

@@ -3,6 +3,7 @@
 
 mod agents;
 mod appends;
+mod attachment;
 mod capsules;
 mod chores;
 mod handover;
@@ -22,6 +23,7 @@ use fascicle_wire::Fault;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::attachment::Attachment;
 pub use self::owner::Operation;
 use crate::access::{Ledger, Tokens};
 use crate::{Caller, Limits, Metrics, Registry, Settings};

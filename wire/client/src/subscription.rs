@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
-use fascicle_wire::frame::{Credit, Head, Subscribe, Unsubscribe};
+use fascicle_wire::frame::{Attach, Credit, Head, Subscribe, Unsubscribe};
 use fascicle_wire::{Entry, Fault, Projection, Run};
 
 use crate::Client;
@@ -19,11 +19,13 @@ pub struct SubscribeOptions {
     pub projection: Projection,
     /// How much may arrive ahead of your reading. Past it the node waits, and nothing is lost.
     pub buffer_bytes: u32,
+    /// Close the thread, if it is ephemeral, when this subscription or its connection ends. It needs the scope `send`.
+    pub attach: bool,
 }
 
 impl Default for SubscribeOptions {
     fn default() -> Self {
-        Self { after: 0, follow: true, projection: Projection::default(), buffer_bytes: 1 << 20 }
+        Self { after: 0, follow: true, projection: Projection::default(), buffer_bytes: 1 << 20, attach: false }
     }
 }
 
@@ -85,9 +87,12 @@ impl Feed {
     pub fn subscribe(&mut self, id: u64, out: &mut Vec<u8>) {
         if self.ending.is_none() && !std::mem::replace(&mut self.sent, true) {
             self.owed_bytes = 0;
-            let SubscribeOptions { after, follow, projection, buffer_bytes } = self.options.clone();
+            let SubscribeOptions { after, follow, projection, buffer_bytes, attach } = self.options.clone();
             let credit = buffer_bytes.saturating_sub(self.buffered_bytes);
             Subscribe { id, thread: self.thread.clone(), after, follow, projection, credit }.write(out, &[]);
+            if attach {
+                Attach { id }.write(out, &[]);
+            }
         }
     }
 

@@ -30,6 +30,7 @@ pub fn every_frame() -> Vec<Vec<u8>> {
         frame(Appended { id: 1, seq: 2 }, b""),
         frame(Answer { id: 1, status: 200 }, b"{}"),
         frame(Failed { id: 1, fault: Fault::new(Code::Gone, "deleted") }, b""),
+        frame(Attach { id: 1 }, b""),
     ]
 }
 
