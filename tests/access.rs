@@ -250,8 +250,11 @@ async fn messages_queued_while_there_was_money_do_not_each_get_all_of_it() {
     let thread = holder.thread(json!({"agent": "helper"})).await;
     holder.control(&thread, "hold").await.ok();
     for _ in 0..5 {
-        holder.send(&thread, json!({"content": "go", "account": "root"})).await;
+        holder.send(&thread, "go").await;
     }
+    let path = format!("/v1/threads/{thread}/messages");
+    holder.post(&path, json!({"content": "go", "account": "root"})).await.refused(400, "unknown field `account`");
+    assert!(!holder.post(&path, json!({"contnet": "go"})).await.body.to_string().contains("account"));
     holder.control(&thread, "continue").await.refused(403, "spend limit");
     holder.control(&thread, "release").await.ok();
     node.get(&format!("/v1/threads/{thread}/idle")).await.ok();

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use fascicle_client::SubscribeOptions;
 use fascicle_client::wire::api::SendMessage;
 use fascicle_client::wire::payload::Mode;
 use serde_json::{Value, json};
@@ -214,4 +215,101 @@ async fn a_broken_connection_is_retried_and_an_answer_may_be_split_anywhere() {
     let log = node.ended(&thread, &invocation, "pathway:complete").await;
     assert_eq!(payloads(&log, "engine:retry")[0]["discards"], json!([lost["id"]]));
     assert_eq!(answer(&log), "née 👩‍💻");
+}
+
+#[tokio::test]
+async fn a_run_whose_node_dies_each_time_is_given_up_and_the_next_message_works() {
+    let script = |request: &Value| if said(request) == ["go"] { Reply::new().hang() } else { says(["ok"]) };
+    let provider = Provider::answering(script).await;
+    let mut node = Node::with_agent(&provider).await;
+    let thread = node.thread(json!({"agent": "helper"})).await;
+    let invocation = node.send(&thread, "go").await;
+    for tries in 1..=9 {
+        until("the model call", async || (provider.requests().len() == tries).then_some(())).await;
+        node.restart().await;
+    }
+    let log = node.ended(&thread, &invocation, "pathway:error").await;
+    assert!(payloads(&log, "pathway:error")[0]["error"].as_str().unwrap().contains("resumed 8 times in a row"));
+    assert_eq!(provider.requests().len(), 9);
+    assert_sound(&node.ask(&thread, "again").await);
+}
+
+#[tokio::test]
+async fn a_run_that_waits_for_a_person_outlives_any_number_of_kills_and_its_events_name_its_call() {
+    let provider = Provider::start([calls([("shell", json!({"code": "echo approved"}))])]).await;
+    let mut node = Node::launch().agent(&provider, "[policy]\nproc = \"escalate\"\n", &[]).start().await;
+    let thread = node.thread(json!({"agent": "helper"})).await;
+    let invocation = node.send(&thread, "go").await;
+    let asked = node.wait_for(&thread, "capsule:escalating").await.pop().unwrap()["payload"].take();
+    for _ in 0..10 {
+        node.restart().await;
+        node.insist("GET", &format!("/v1/threads/{thread}/state"), None).await.ok();
+    }
+    node.cli(&["approve", asked["escalationId"].as_str().unwrap()]).await.ok();
+    let log = node.ended(&thread, &invocation, "pathway:complete").await;
+
+    let events = node.pages(&thread, "view=events").await;
+    let events = events.iter().map(|logged| &logged["event"]["event"]);
+    let notified = events.filter(|event| event["type"] == "tool.notification").map(|event| &event["payload"]);
+    let ids = Vec::from_iter(notified.map(|payload| [&payload["call_id"], &payload["command_id"]]));
+    assert_eq!(ids, [[&payloads(&log, "tool:call")[0]["callId"], &asked["commandId"]]; 2]);
+}
+
+#[tokio::test]
+async fn settings_name_only_tools_that_the_thread_has() {
+    let provider = Provider::start([]).await;
+    let tool = "export const add = { parameters: { type: 'object' }, execute: ({ n }) => n + 1 }";
+    let node = Node::launch().agent(&provider, SHELL, &[("tools/math.ts", tool)]).start().await;
+    let thread = node.thread(json!({"agent": "helper"})).await;
+    let path = format!("/v1/threads/{thread}/settings");
+    let refusal = node.post(&path, json!({"tools": ["add", "shel"]})).await;
+    refusal.refused(400, "no tool \"shel\"; it has add, shell, typescript");
+    assert_eq!(node.entries(&thread).await.len(), 1);
+    node.post(&path, json!({"tools": ["shell"]})).await.ok();
+    node.ask(&thread, "go").await;
+    let offered = provider.requests()[0]["tools"].take();
+    assert_eq!((&offered[0]["function"]["name"], offered.get(1)), (&json!("shell"), None));
+}
+
+#[tokio::test]
+async fn a_cancel_may_come_too_late_but_may_not_name_an_invocation_that_never_was() {
+    let node = Node::start().await;
+    let (with_agent, plain) = (node.thread(json!({"agent": "demo"})).await, node.thread(json!({})).await);
+    let ended = node.send(&with_agent, "hello").await;
+    node.ended(&with_agent, &ended, "pathway:complete").await;
+    let mut entries = vec![custom(0); 1500];
+    entries[0]["invocationId"] = json!(ended);
+    node.post(&format!("/v1/threads/{plain}/entries"), json!(entries)).await.ok();
+    for thread in [with_agent, plain] {
+        let path = format!("/v1/threads/{thread}/cancel");
+        node.post(&path, json!({"invocationId": ended})).await.ok();
+        for unknown in ["mistyped", ""] {
+            node.post(&path, json!({"invocationId": unknown})).await.refused(404, "has no invocation");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_ephemeral_thread_ends_with_the_quic_client_that_is_attached_to_it() {
+    let node = Node::start().await;
+    let attached = SubscribeOptions { attach: true, ..Default::default() };
+    let (_, reader) = node.issue(json!({"scopes": ["read"]})).await;
+    let (reader, stays) = (node.client_with(&reader.token).await, node.client().await);
+    for keeps_connection in [true, false] {
+        let thread = node.thread(json!({"agent": "demo", "ephemeral": true})).await;
+        drop(stays.subscribe(&thread, SubscribeOptions::default()).await.unwrap());
+        let refused = async {
+            let mut subscription = reader.subscribe(&thread, attached.clone()).await?;
+            while subscription.next().await.transpose()?.is_some() {}
+            Ok::<_, fascicle_wire::Fault>(())
+        };
+        assert!(within("a refusal", refused).await.unwrap_err().message.contains("send"));
+
+        let client = if keeps_connection { stays.clone() } else { node.client().await };
+        let subscription = client.subscribe(&thread, attached.clone()).await.unwrap();
+        node.ask(&thread, "still open").await;
+        drop((subscription, client));
+        let log = node.wait_for(&thread, "thread:end").await;
+        assert_eq!(payloads(&log, "thread:end")[0]["reason"], "client:disconnect");
+    }
 }

@@ -23,6 +23,8 @@ pub enum Control {
     Release,
     /// Cancels all work and writes `thread:end`.
     Close,
+    /// Likewise, with the reason `error`: the thread cannot go on.
+    Abandon,
     /// The thread's client has gone. That closes an ephemeral thread, and no other.
     Disconnect,
     Delete,
@@ -45,6 +47,17 @@ pub enum Control {
     WaitIdle,
 }
 
+impl Control {
+    /// The message that it carries.
+    pub fn message_mut(&mut self) -> Option<&mut SendMessage> {
+        match self {
+            Self::Send(message) | Self::Enqueue(message) => Some(message),
+            Self::Revise(revision) => Some(&mut revision.message),
+            _ => None,
+        }
+    }
+}
+
 /// A message from a client that keeps the history itself, with what brings the thread into line with that history.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -60,7 +73,7 @@ pub struct Revision {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Cancel {
-    /// A running or queued invocation. By default, the one that is running.
+    /// A running or queued invocation. By default, the one that is running. One that the thread never had is refused.
     pub invocation_id: Option<String>,
     pub reason: Option<String>,
 }

@@ -188,6 +188,10 @@ impl Definition {
         options.follow_up_mode = settings.follow_up_mode.unwrap_or(options.follow_up_mode);
     }
 
+    pub(crate) fn tool_names(&self) -> Vec<String> {
+        self.tools.iter().map(|tool| tool.name().to_owned()).collect()
+    }
+
     pub(crate) fn offer_only(&mut self, names: Option<&[String]>) {
         self.tools.retain(|tool| names.is_none_or(|names| names.iter().any(|name| name == tool.name())));
     }
@@ -200,7 +204,7 @@ impl Definition {
             engine: Some(self.engine.clone()),
             model: self.model.clone().or_else(own_model),
             thinking_level: Some(self.options.thinking.as_str().into()),
-            tools: Some(self.tools.iter().map(|tool| tool.name().to_owned()).collect()),
+            tools: Some(self.tool_names()),
             tool_execution: Some(self.options.tool_execution),
             steering_mode: Some(self.options.steering_mode),
             follow_up_mode: Some(self.options.follow_up_mode),

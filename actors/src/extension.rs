@@ -36,6 +36,11 @@ pub trait Extension: Any + Send + Sync {
         Ok(())
     }
 
+    /// The tools that [`equip`](Self::equip) may add. A thread's settings can name only these and the agent's own.
+    async fn tool_names(&self, agent: &Definition) -> Result<Vec<String>, Fault> {
+        Ok(Vec::new())
+    }
+
     /// The last chance to write entries in `invocation`. It is skipped if the invocation panicked.
     async fn before_ending(&self, invocation: &Invocation) {}
 

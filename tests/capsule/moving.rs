@@ -74,7 +74,8 @@ async fn after_a_failover_an_escalation_still_waits_and_the_model_hears_of_its_l
     cluster.nodes[other].patiently(&format!("/v1/escalations/{id}"), json!({"allow": true})).await;
     let log = finish(&cluster.nodes[other], &thread, &accepted).await;
     assert!(result(&log).starts_with("This command was not run"), "{}", result(&log));
-    assert!(payloads(&log, "workspace:moved").pop().unwrap()["error"].is_string());
+    let error = payloads(&log, "workspace:moved").pop().unwrap()["error"].as_str().unwrap();
+    assert!(error.matches(&format!("node {}", owner + 1)).count() <= 1, "{error}");
     sh(&cluster.nodes[other], &thread, "touch new").await;
 
     cluster.restart(owner).await;

@@ -85,8 +85,8 @@ pub struct SendMessage {
     pub custom: Option<Custom>,
     /// What its invocation may spend, within the agent's own limit.
     pub max_cost_usd: Option<f64>,
-    /// The token whose spend limit its invocation counts against. The node sets it, whatever a client sends.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// The token whose spend limit its invocation counts against. The node sets it, so it is no part of the body.
+    #[serde(skip)]
     pub account: Option<String>,
     /// Narrows the agent's policy for its invocation. It has the form of `[policy]`.
     pub policy: Option<Json>,

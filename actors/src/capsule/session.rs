@@ -171,6 +171,14 @@ impl Extension for Session {
         Ok(())
     }
 
+    async fn tool_names(&self, agent: &Definition) -> Result<Vec<String>, Fault> {
+        let (Some(folder), Some(session)) = (agent.folder.clone(), self.this.upgrade()) else { return Ok(Vec::new()) };
+        let kit = Kit { code: self.capsules.code(&folder).await.map_err(Fault::bad_request)?, session, folder };
+        let mut equipped = agent.clone();
+        tools::equip(&kit, &kit.modules().await?, &mut equipped)?;
+        Ok(equipped.tool_names())
+    }
+
     async fn before_ending(&self, invocation: &Invocation) {
         let is_over = |asked: &super::Escalation| !invocation.is_nested() || asked.invocation_id == invocation.id();
         self.cancel_escalations(is_over, "its invocation ended").await;

@@ -143,7 +143,7 @@ impl Session {
                 if failure == Failure::Stops {
                     return Err(fault);
                 }
-                Some(format!("the workspace could not be brought from node {}: {fault}", from.unwrap_or_default()))
+                Some(format!("the workspace could not be brought from its last node: {fault}"))
             }
         };
         fs::create_dir_all(&folder).and_then(|()| fs::write(folder.join(OWNER_FILE), thread)).map_err(on_disk)?;

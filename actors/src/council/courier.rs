@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use fascicle_wire::payload::{CouncilEntry, CouncilPing, ReplyState};
+use fascicle_wire::payload::{CouncilEntry, ReplyState};
 use fascicle_wire::{Code, Fault};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::draft::{Author, Draft};
 use super::group::{self, Group};
 use super::improve::{Amendment, Settings};
+use super::inbox::Ping;
 use super::member::Member;
 use crate::Actors;
 use crate::reply::{Reply, stopped};
@@ -27,7 +28,7 @@ pub(super) enum Letter {
     /// To a member. `seq` is the entry of the group's log that caused it, and rises from one to the next.
     Ping {
         seq: u64,
-        ping: CouncilPing,
+        ping: Ping,
     },
     Join,
     Leave,

@@ -73,12 +73,14 @@ pub(super) struct Author {
     pub name: String,
     /// How many wakes led to the invocation that publishes.
     pub hops: u32,
+    /// The token that pays for the work which its pings start.
+    pub account: Option<String>,
     pub source_ref: Option<Json>,
 }
 
 impl Author {
     pub fn person(name: &str) -> Self {
-        Self { kind: AuthorKind::Person, name: name.to_owned(), hops: 0, source_ref: None }
+        Self { kind: AuthorKind::Person, name: name.to_owned(), hops: 0, account: None, source_ref: None }
     }
 
     /// A token can have any name, so a name alone says nothing.

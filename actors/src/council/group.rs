@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 use super::courier::{Errand, Letter, Receipt, Submission};
 use super::draft::{Audience, Author, Draft, MAX_RECIPIENTS, NO_RECIPIENT};
 use super::improve::{Complaint, Settings};
+use super::inbox::Ping;
 use super::outbox::Outbox;
 use super::pages::{CONCURRENT_READS, Reader};
 use super::requests::{Ask, Awaited, Requests};
@@ -164,6 +165,7 @@ impl Group {
         let seq = desk.log(None, Payload::CouncilPing(ping.clone()));
         awaited.closing_notes(state, seq, Some(reason.to_owned())).into_iter().for_each(|note| desk.note(note));
         if let Some(requester) = &awaited.requester {
+            let ping = Ping { entry: ping, account: awaited.account.clone() };
             self.outbox.post(desk, requester, Letter::Ping { seq, ping });
         }
     }
@@ -320,10 +322,14 @@ impl Group {
         notes.extend(self.ask(state, &entry, &author, due_ms));
         notes.into_iter().for_each(|note| desk.note(note));
         for to in told {
-            let ping = CouncilPing {
-                reply_required: entry.reply_required && entry.ping.contains(to),
-                reply_to: entry.reply_to.filter(|_| requester.as_ref() == Some(to)),
-                ..preview(&entry, hops)
+            let answered = answers.as_ref().filter(|ask| ask.requester.as_ref() == Some(to));
+            let ping = Ping {
+                entry: CouncilPing {
+                    reply_required: entry.reply_required && entry.ping.contains(to),
+                    reply_to: answered.map(|ask| ask.entry_id),
+                    ..preview(&entry, hops)
+                },
+                account: answered.map_or(&author.account, |ask| &ask.account).clone(),
             };
             self.outbox.post(desk, to, Letter::Ping { seq: entry_id, ping });
         }
@@ -336,13 +342,14 @@ impl Group {
     /// Makes the entry a request to each of its recipients.
     fn ask(&self, state: &mut State, entry: &CouncilEntry, author: &Author, due_ms: u64) -> Vec<Note> {
         let (entry_id, thread_id, requester) = (entry.entry_id, entry.thread_id, author.member().map(str::to_owned));
-        let ask = Ask { entry_id, requester: requester.clone(), is_required: entry.reply_required };
+        let ask = Ask { entry_id, requester, is_required: entry.reply_required, account: author.account.clone() };
         let mut notes = Vec::new();
         for recipient in entry.ping.iter().cloned() {
             notes.push(notes::put(Table::Council, index::ask(thread_id, &recipient, entry_id), &ask));
             if ask.is_required {
-                let (requester, hops) = (requester.clone(), author.hops + 1);
-                let awaited = Awaited { entry_id, thread_id, recipient, requester, due_ms, hops };
+                let Ask { requester, account, .. } = ask.clone();
+                let awaited =
+                    Awaited { entry_id, thread_id, recipient, requester, due_ms, hops: author.hops + 1, account };
                 notes.extend(awaited.opening_notes());
                 state.requests.insert(awaited);
                 self.deadlines.notify_one();

@@ -8,7 +8,7 @@ use fascicle_wire::payload::CouncilEntry;
 use super::courier::{self, Errand, Submission};
 use super::draft::Author;
 use super::improve::Amendment;
-use super::pages::Reader;
+use super::pages::{Reader, or_empty};
 use super::{
     Annotation, Complaint, ComplaintQuery, Draft, MembersQuery, Page, Participant, ReadQuery, SessionPage, Settings,
     ThreadRoot, ThreadsQuery, check_group, log_id,
@@ -24,12 +24,13 @@ pub struct Council {
     actors: Actors,
     group: String,
     log: String,
+    account: Option<String>,
 }
 
 impl Actors {
     pub fn council(&self, group: &str) -> Result<Council, Fault> {
         check_group(group)?;
-        Ok(Council { actors: self.clone(), group: group.to_owned(), log: log_id(group) })
+        Ok(Council { actors: self.clone(), group: group.to_owned(), log: log_id(group), account: None })
     }
 }
 
@@ -43,9 +44,24 @@ impl Council {
         super::pages::check_own_group(group_id, &self.group)
     }
 
+    /// Puts the work that its pings start, and all that follows from it, on a token's account.
+    pub fn charged_to(self, account: Option<String>) -> Self {
+        Self { account, ..self }
+    }
+
     /// Stores the entry and its pings, or refuses it whole.
     pub async fn publish(&self, person: &str, draft: Draft) -> Result<CouncilEntry, Fault> {
-        self.submit(Author::person(person), draft, None).await
+        self.submit(Author { account: self.account.clone(), ..Author::person(person) }, draft, None).await
+    }
+
+    /// The entry that the same publication made before, if its idempotency key is known.
+    pub async fn recall(&self, person: &str, draft: Draft) -> Result<Option<CouncilEntry>, Fault> {
+        let author = Author::person(person);
+        let (_, request) = draft.checked(&author, &self.group)?.request(&author, &None::<Amendment>);
+        match or_empty(self.actors.journal().recall(&self.log, &request).await)? {
+            Some(earlier) => self.get(earlier.seq).await.map(Some),
+            None => Ok(None),
+        }
     }
 
     pub async fn annotate(&self, person: &str, entry_id: u64, annotation: Annotation) -> Result<CouncilEntry, Fault> {

@@ -2,6 +2,9 @@
 //!
 //! A ping waits in the inbox until the write that puts it into the conversation, so no cancel or crash loses one or
 //! shows it twice. A doorbell in the thread's own queue sees to it that a model call comes.
+//!
+//! A doorbell names the account of a ping, and its invocation starts with the pings of that account alone. So no token
+//! has its work done on another's account, and none that has run dry takes another's pings down with it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -11,7 +14,7 @@ use async_trait::async_trait;
 use fascicle_engine::Message;
 use fascicle_wire::api::SendMessage;
 use fascicle_wire::journal::Table;
-use fascicle_wire::payload::{CouncilPing, CouncilReply, Custom, Mode, ReplyState};
+use fascicle_wire::payload::{CouncilReply, Custom, Mode, ReplyState};
 use fascicle_wire::{Code, Fault, Payload};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -19,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
 use super::courier::Letter;
-use super::inbox::{self, DOORBELL, Inbox};
+use super::inbox::{self, DOORBELL, Inbox, Ping};
 use super::outbox::Outbox;
 use super::pages::Reader;
 use super::team::Team;
@@ -124,7 +127,7 @@ impl Member {
                     outcome = Err(Fault::new(Code::Busy, "the member's inbox is full"));
                     break;
                 }
-                desk.log(None, Payload::CouncilPing(ping.clone()));
+                desk.log(None, Payload::CouncilPing(ping.entry.clone()));
                 desk.note(notes::put(Table::Council, index::key(INBOX_PREFIX, seq), &ping));
                 state.duties.received = seq;
                 state.inbox.pings.insert(seq, ping);
@@ -138,15 +141,19 @@ impl Member {
     /// Sees to it that a model call is coming for the pings that wait, and that none is coming for nothing.
     fn ring(&self, state: &State, desk: &mut Desk<'_>) {
         let loud = || state.inbox.pings.values().filter(|ping| !self.team.was_stopped(&ping.author));
-        if loud().next().is_none() {
-            return desk.withdraw(is_doorbell, "its pings have been read");
-        }
+        let is_needed = |doorbell: &Queued| match (doorbell.joins(), doorbell.input.mode) {
+            (false, _) => loud().any(|ping| ping.account == doorbell.input.account),
+            (true, Mode::Steer) => loud().any(|ping| ping.reply_required),
+            (true, _) => loud().next().is_some(),
+        };
+        desk.withdraw(|queued| is_doorbell(queued) && !is_needed(queued), "its pings have been read");
+        let Some(first) = loud().min_by_key(|ping| !ping.reply_required) else { return };
         let is_steering = desk.takes_steering();
         let is_about_to_read = desk.outermost().is_some_and(|open| {
             let is_starting = open.turn.number <= 1 && open.turn.attempts == 0;
             is_starting && state.has_read.as_ref() != Some(&open.start.invocation_id)
         });
-        let is_urgent = is_steering && loud().any(|ping| ping.reply_required);
+        let is_urgent = is_steering && first.reply_required;
         // A running loop rings again when it ends, if it has not read them by then.
         if is_steering && (is_about_to_read || !is_urgent) {
             return;
@@ -159,7 +166,9 @@ impl Member {
             return;
         }
         let mode = Some(if is_urgent { Mode::Steer } else { Mode::Queue });
-        if let Err(fault) = desk.send(SendMessage { mode, ..to_message(inbox::doorbell()) }) {
+        if let Err(fault) =
+            desk.send(SendMessage { mode, account: first.account.clone(), ..to_message(inbox::doorbell()) })
+        {
             tracing::debug!(thread = self.thread.id(), %fault, "pings wait for the member's next invocation");
         }
     }
@@ -178,10 +187,16 @@ impl Member {
     fn show(&self, invocation: &Invocation, is_rung: bool) -> Result<Option<Custom>, Fault> {
         self.change(|state, desk| {
             let id = Some(invocation.id().to_owned());
-            let is_first = desk.open(invocation.id())?.turn.number == 1 && state.has_read != id;
+            let open = desk.open(invocation.id())?;
+            // A call that is made again after a failover is no first one: the member was running when those pings came.
+            let is_first = open.turn.number == 1 && open.turn.attempts == 0 && state.has_read != id;
             // With no required ping to show, the doorbell was for the answers that the member had waited for.
             let is_for_answers = is_rung && !state.inbox.pings.values().any(|ping| ping.reply_required);
-            let shown = state.inbox.take(is_first || is_for_answers);
+            let shown = state.inbox.take(|ping| match is_first {
+                true => ping.account == open.account,
+                // These join a running invocation as steering does, and like steering are paid for by it.
+                false => ping.reply_required || (is_for_answers && inbox::is_answer(ping)),
+            });
             // A user's message starts a new chain, whatever was left over from the last.
             let is_chained = !is_first || state.was_rung == id;
             state.has_read = id;
@@ -265,7 +280,7 @@ impl Extension for Member {
         let notes = self.thread.notes(Table::Council);
         let (duties, pings, is_new, ()) = tokio::try_join!(
             notes.get(DUTIES_KEY),
-            notes.all::<CouncilPing>(INBOX_PREFIX),
+            notes.all::<Ping>(INBOX_PREFIX),
             self.outbox.resume(),
             self.team.load(notes)
         )?;
@@ -309,14 +324,20 @@ impl Extension for Member {
         let _ = self.change(|state, desk| {
             let id = Some(invocation.id().to_owned());
             let is_deaf = state.was_rung == id && state.has_read != id;
+            let account = desk.open(invocation.id())?.account.clone();
+            // Its token may be gone for good, and then these pings would stand in the way of all others.
+            let is_unpaid = is_deaf && account.is_some() && !invocation.is_cancelled();
             if is_deaf {
-                // Another doorbell would fail the same way, for ever. The pings wait for whatever runs next.
-                let required = state.inbox.pings.values().filter(|ping| ping.reply_required);
+                let required = state.inbox.pings.values().filter(|ping| ping.reply_required && ping.account == account);
                 state.duties.owed.extend(required.map(|ping| (ping.entry_id, 0)));
+            }
+            for (seq, _) in state.inbox.pings.extract_if(.., |_, ping| is_unpaid && ping.account == account) {
+                desk.note(notes::remove(Table::Council, index::key(INBOX_PREFIX, seq)));
             }
             let how = if invocation.is_cancelled() { "its invocation was cancelled" } else { "its invocation failed" };
             self.end_duties(state, desk, how);
-            if !is_deaf {
+            // Otherwise another doorbell would fail the same way, for ever. The pings wait for whatever runs next.
+            if !is_deaf || is_unpaid {
                 self.ring(state, desk);
             }
             Ok(())
@@ -381,7 +402,8 @@ impl Hooks for Member {
                 break;
             }
             let next = self.change(|state, desk| {
-                let has_news = !state.duties.owed.is_empty() && state.inbox.pings.values().any(inbox::is_answer);
+                let has_news =
+                    !state.duties.owed.is_empty() && state.inbox.pings.values().any(|ping| inbox::is_answer(ping));
                 Ok(match (has_news, awaits_peer) {
                     (true, _) => Some(Some(inbox::doorbell())),
                     (_, true) => None,

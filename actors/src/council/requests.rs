@@ -19,6 +19,8 @@ pub(super) struct Ask {
     /// The member to tell. A person reads the log instead.
     pub requester: Option<String>,
     pub is_required: bool,
+    /// Pays for waking the requester, whoever paid for the answer.
+    pub account: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +31,7 @@ pub(super) struct Awaited {
     pub requester: Option<String>,
     pub due_ms: u64,
     pub hops: u32,
+    pub account: Option<String>,
 }
 
 #[derive(Default)]

@@ -70,10 +70,13 @@ impl Seat {
     /// With the turn that it speaks in.
     pub(super) fn author(&self, kind: AuthorKind) -> Result<(Author, u32), Fault> {
         let Self { member, invocation, command_id } = self;
-        let (name, turn) =
-            (member.thread.id(), member.thread.atomically(|desk| Ok(desk.open(invocation.id())?.turn.number))?);
+        let (turn, account) = member.thread.atomically(|desk| {
+            Ok((desk.open(invocation.id())?.turn.number, desk.outermost().and_then(|open| open.account.clone())))
+        })?;
+        let name = member.thread.id();
         let source =
             json!({"session_id": name, "invocation_id": invocation.id(), "turn": turn, "command_id": command_id});
-        Ok((Author { kind, name: name.to_owned(), hops: member.hops(), source_ref: Some(Json::of(&source)?) }, turn))
+        let source_ref = Some(Json::of(&source)?);
+        Ok((Author { kind, name: name.to_owned(), hops: member.hops(), account, source_ref }, turn))
     }
 }

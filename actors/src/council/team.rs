@@ -12,10 +12,10 @@ use serde::Serialize;
 
 use super::member::Member;
 use super::{Audience, Draft, Seat};
-use crate::Journal;
 use crate::notes::{self, Notes};
 use crate::reply::Reply;
 use crate::subagent::{Birth, Membership, close_child};
+use crate::{Control, Journal};
 
 /// By child: whether it is still wanted.
 const PREFIX: &str = "team/";
@@ -91,7 +91,7 @@ impl Member {
         })?;
         self.hush()?;
         self.thread.committed().await?;
-        try_join_all(children.iter().map(|id| close_child(&self.thread, id))).await.map(drop)
+        try_join_all(children.iter().map(|id| close_child(&self.thread, id, Control::Close))).await.map(drop)
     }
 }
 
@@ -129,7 +129,7 @@ impl Seat {
                 let task = cancel.run_until_cancelled(seat.adopt(announcement, task)).await;
                 let task = task.unwrap_or_else(|| Err(crate::invocation::has_ended()));
                 if task.is_err() {
-                    close_child(&seat.member.thread, &id).await?;
+                    close_child(&seat.member.thread, &id, Control::Close).await?;
                 }
                 Ok(Spawned { session_id: id, entry: task? })
             };

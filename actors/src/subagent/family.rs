@@ -183,7 +183,7 @@ impl Family {
         });
         let (Some(place), Some(budgets)) = (place.map(Arc::new), budgets) else {
             invocation.stop(crate::Ending::parent_ended());
-            self.close_when_idle();
+            self.close_when_idle(if lineage.iteration_budget.is_some() { Control::Close } else { Control::Abandon });
             return Err(Halt::Cancelled);
         };
         *self.place.lock() = Some(place.clone());
@@ -237,16 +237,16 @@ impl Family {
         })?;
         root.committed().await?;
         if tree.turns_used(id) >= iteration_budget {
-            self.close_when_idle();
+            self.close_when_idle(Control::Close);
         }
         Ok(())
     }
 
-    fn close_when_idle(&self) {
+    fn close_when_idle(&self, closing: Control) {
         let (actors, id) = (self.thread.actors(), self.thread.id().to_owned());
         self.thread.spawn_task(async move {
             let Ok(actors) = actors else { return };
-            for control in [Control::WaitIdle, Control::Close] {
+            for control in [Control::WaitIdle, closing] {
                 drop(actors.control(&id, control, None).await);
             }
         });
@@ -315,11 +315,11 @@ impl Extension for Family {
     }
 }
 
-/// Cancels and closes a child, and gives all that it has spent.
-pub(crate) async fn close_child(parent: &Thread, id: &str) -> Result<Option<BillingTotal>, Fault> {
+/// Cancels and closes a child, and gives all that it has spent. `closing` says whether the child has failed.
+pub(crate) async fn close_child(parent: &Thread, id: &str, closing: Control) -> Result<Option<BillingTotal>, Fault> {
     let close = || async {
         let actors = parent.actors()?;
-        actors.control(id, Control::Close, None).await?;
+        actors.control(id, closing.clone(), None).await?;
         actors.control(id, Control::State, None).await
     };
     match patiently(close).await {

@@ -69,7 +69,9 @@ impl Run {
             Ok(_) => work.await,
             Err(fault) => Err(fault),
         };
-        let billing = if is_born { close_child(parent.thread(), id).await? } else { None };
+        let has_failed = answer.is_err() && !cancel.is_cancelled() && !parent.is_cancelled();
+        let closing = if has_failed { Control::Abandon } else { Control::Close };
+        let billing = if is_born { close_child(parent.thread(), id, closing).await? } else { None };
         let (id, duration_ms) = (id.clone(), started.elapsed().as_millis() as u64);
         let ending = match &answer {
             Ok(text) => {
@@ -148,7 +150,7 @@ impl Run {
 /// Closes the children of commands that a crash ended, and writes their endings.
 pub(super) async fn end_orphans(thread: &Thread) -> Result<(), Fault> {
     for (id, Unfinished { invocation, command_id }) in thread.notes(Table::State).all(NOTE_PREFIX).await? {
-        let billing = close_child(thread, &id).await?;
+        let billing = close_child(thread, &id, Control::Abandon).await?;
         thread.atomically(|desk| {
             desk.note(notes::remove(Table::State, format!("{NOTE_PREFIX}{id}")));
             let error = "the node stopped while the subagent ran".into();

@@ -23,6 +23,7 @@ use crate::{Control, Outcome, council};
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 const CRASHES_BEFORE_PARKING: u32 = 5;
+const CRASHES_BEFORE_CLOSING: u32 = 8;
 
 pub(crate) enum Message {
     Request(Request, Permit),
@@ -184,8 +185,8 @@ impl ThreadActor {
     ) -> Result<(), Fault> {
         let is_wake = matches!(request, Request::Wake);
         if state.thread.is_none() {
-            if is_wake && self.restart.crashes > CRASHES_BEFORE_PARKING {
-                tracing::error!(thread = self.id, cause = self.restart.cause, "the thread cannot even be parked");
+            if is_wake && self.restart.crashes > CRASHES_BEFORE_CLOSING {
+                tracing::error!(thread = self.id, cause = self.restart.cause, "the thread cannot even be closed");
                 return Ok(());
             }
             if let Err(fault) = self.load(myself, state).await {
@@ -243,6 +244,11 @@ impl ThreadActor {
             finishing: tokio::sync::Mutex::default(),
             stopped: Default::default(),
         })));
+        // With no extension, since it may be one of them that crashes.
+        if self.restart.crashes >= CRASHES_BEFORE_CLOSING && thread.info().agent.is_some() && !thread.info().closed {
+            thread.give_up(&self.restart.cause);
+            return Ok(());
+        }
         let mut extensions = Vec::from_iter(council::attach(thread));
         if thread.info().agent.is_some() {
             // Before the program's own, which must see what a child inherits.
@@ -263,7 +269,9 @@ impl ThreadActor {
         for extension in thread.extensions().iter().filter(|_| was_busy) {
             extension.recover().await?;
         }
-        thread.resume();
+        // An actor that follows another on this node has seen no node stop.
+        let given_up = if self.restart.failures == 0 { thread.count_resume().await? } else { None };
+        thread.resume(given_up);
         Ok(())
     }
 

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use fascicle_wire::payload::{
-    AgentError, InputQueued, Mode, PathwayAbort, PathwayComplete, PathwayError, PathwayStart, ThreadSettings,
+    AgentError, EndReason, InputQueued, Mode, PathwayAbort, PathwayComplete, PathwayError, PathwayStart, ThreadSettings,
 };
 use fascicle_wire::{Code, Fault, Payload};
 use ractor::{ActorCell, ActorRuntime, SupervisionEvent};
 
+use super::requests::Finish;
 use super::{Core, Phase, Thread};
 use crate::journal::now_ms;
 use crate::pathway::PathwayActor;
@@ -122,8 +123,8 @@ impl Thread {
         Ok((invocation, core.wait_for(&id).expect("it is running")))
     }
 
-    /// Takes up what the log shows was running or queued.
-    pub(super) fn resume(&self) {
+    /// Takes up what the log shows was running or queued. With `given_up`, what was running gets that ending.
+    pub(super) fn resume(&self, given_up: Option<Ending>) {
         let mut core = self.lock();
         core.phase = Phase::Open;
         let lost =
@@ -139,6 +140,11 @@ impl Thread {
                 core.end(&id, Ending::interrupted());
             } else if pathway == DEFAULT_PATHWAY {
                 self.run(&mut core, &id, self.resolve(agent_version.as_deref()).or_else(|_| self.agent()));
+                if let Some(Running { invocation, .. }) = core.running.first() {
+                    // Stopped rather than ended here, so that the extensions hear of it.
+                    given_up.into_iter().for_each(|ending| invocation.stop(ending));
+                    self.forget_resumes_of(invocation.clone());
+                }
             } else {
                 core.end(&id, lost(format!("the pathway {pathway}")));
             }
@@ -154,13 +160,16 @@ impl Thread {
         if self.info().agent.is_none() {
             return;
         }
-        let message = format!("the thread kept crashing, and is held until it is released: {cause}");
-        match core.state.open.first().map(|open| open.start.invocation_id.clone()) {
-            Some(id) => core.end(&id, Ending::failed(message)),
-            None => drop(core.log(None, Payload::AgentError(AgentError::Pathway { message, pathway: String::new() }))),
-        }
+        core.fail(format!("the thread kept crashing, and is held until it is released: {cause}"));
         core.log(None, Payload::ThreadSettings(ThreadSettings { held: Some(true), ..ThreadSettings::default() }));
         core.flush();
+    }
+
+    /// Closes a thread that crashes even when it is parked, so that nobody waits for it for ever.
+    pub(super) fn give_up(&self, cause: &str) {
+        let mut core = self.lock();
+        core.fail(format!("the thread cannot go on, and is closed: {cause}"));
+        tokio::spawn(self.finish(&mut core, Finish::Close(EndReason::Error), None));
     }
 
     pub(crate) fn end(&self, id: &str, ending: Ending) {
@@ -189,6 +198,14 @@ impl Thread {
 }
 
 impl Core {
+    /// Logs an error, which ends the invocation that is open.
+    fn fail(&mut self, message: String) {
+        match self.state.open.first().map(|open| open.start.invocation_id.clone()) {
+            Some(id) => self.end(&id, Ending::failed(message)),
+            None => drop(self.log(None, Payload::AgentError(AgentError::Pathway { message, pathway: String::new() }))),
+        }
+    }
+
     /// Resolves when the invocation's ending has been staged; `None` if it is not running.
     pub(crate) fn wait_for(&mut self, id: &str) -> Option<impl Future<Output = Result<Ended, Fault>> + Send + use<>> {
         let running = self.running.iter_mut().find(|running| running.invocation.id() == id)?;

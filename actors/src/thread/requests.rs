@@ -8,7 +8,7 @@ use fascicle_wire::{Batch, Code, Fault, Payload};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::{Core, Phase, RequestKey, Thread, busy_note};
+use super::{Core, Phase, Queued, RequestKey, Thread, busy_note};
 use crate::definition::thinking_level;
 use crate::journal::now_ms;
 use crate::reply::Reply;
@@ -32,7 +32,7 @@ pub(super) enum Finish {
 
 impl Thread {
     /// Such a thread's appends go straight to the log, so its actor cannot know its last `seq`.
-    fn is_plain(&self) -> bool {
+    pub(super) fn is_plain(&self) -> bool {
         self.info().agent.is_none() && self.info().coalesce_ms == 0
     }
 
@@ -88,6 +88,9 @@ impl Thread {
                 repeated.and_then(|answer| serde_json::from_slice(&answer).ok()).unwrap_or(Outcome::Done { seq })
             }));
         }
+        if let Err(fault) = self.check_names(&control).await {
+            return reply.send(Err(fault));
+        }
         if self.is_plain() && matches!(control, Control::State | Control::Cancel(_) | Control::ClearQueues(_)) {
             let info = self.journal().thread(self.id()).await;
             return reply.send(info.map(|ThreadInfo { seq, closed, .. }| match control {
@@ -132,8 +135,11 @@ impl Thread {
             Control::Hold => self.change(core, ThreadSettings { held: Some(true), ..ThreadSettings::default() })?,
             Control::Release => self.change(core, ThreadSettings { held: Some(false), ..ThreadSettings::default() })?,
             Control::Settings(settings) => self.change(core, settings)?,
-            Control::Close if council::is_log(self.id()) => return Err(council::only_by_publishing()),
+            Control::Close | Control::Abandon if council::is_log(self.id()) => {
+                return Err(council::only_by_publishing());
+            }
             Control::Close => Step::Finish(Finish::Close(EndReason::Shutdown)),
+            Control::Abandon => Step::Finish(Finish::Close(EndReason::Error)),
             Control::Disconnect if is_ephemeral => Step::Finish(Finish::Close(EndReason::ClientDisconnect)),
             Control::Disconnect | Control::WaitIdle => Step::Done,
             Control::Delete => Step::Finish(Finish::Delete),
@@ -185,9 +191,14 @@ impl Thread {
             waits.extend(self.extensions().iter().filter_map(|extension| extension.on_cancel()));
         }
         if let Some(id) = invocation_id.or(running) {
+            let is_its = |queued: &Queued| queued.invocation.as_ref() == Some(&id);
             match core.stop(&id, Ending::Abort { reason: reason.clone() }) {
                 Some(ended) => waits.insert(0, ended.map(|ended| ended.map(drop)).boxed()),
-                None => core.withdraw(|queued| queued.invocation.as_ref() == Some(&id), reason.as_deref()),
+                None if core.state.queue.iter().any(is_its) => core.withdraw(is_its, reason.as_deref()),
+                None => {
+                    let thread = self.keep_awake();
+                    waits.push(Box::pin(async move { thread.check_invocation(&id).await }));
+                }
             }
         }
         if waits.is_empty() {

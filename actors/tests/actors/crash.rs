@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use fascicle_actors::engine::scripted::{Scripted, calls, hangs, says};
 use fascicle_actors::{ContextMessage, Control, Definition, Halt, Hooks, Invocation, async_trait};
 use fascicle_wire::api::CreateThread;
-use fascicle_wire::payload::{Mode, ToolStatus};
-use fascicle_wire::{Code, Fault, Kind};
+use fascicle_wire::payload::{EndReason, Mode, ToolStatus};
+use fascicle_wire::{Code, Entry, Fault, Kind};
 use futures_util::FutureExt;
 
 use crate::rig::{Rig, THREAD, agent, echo, endings, hanging, key, message, payloads, soon, texts, tool, until};
@@ -120,6 +120,51 @@ async fn a_thread_that_keeps_crashing_is_parked_until_it_is_released() {
     assert_eq!((crashes.load(Ordering::Relaxed), endings(&log).len()), (5, 1));
     soon(actors.control(THREAD, Control::Release, None)).await.unwrap();
     crate::invariants::check(&rig.wait_for(Kind::PathwayComplete).await);
+}
+
+#[tokio::test]
+async fn a_thread_that_cannot_even_be_parked_is_closed_with_an_error() {
+    struct CannotWake;
+    #[async_trait]
+    impl fascicle_actors::Extension for CannotWake {
+        async fn wake(&self) -> Result<(), Fault> {
+            Err(Fault::internal("its note makes no sense"))
+        }
+    }
+    let rig = Rig::new(agent(&Scripted::new([hangs()]))).await;
+    rig.send("go").await;
+    rig.send("queued").await;
+    rig.actors.shutdown();
+    let options =
+        fascicle_actors::Options { extensions: vec![Arc::new(|_| Arc::new(CannotWake))], ..Default::default() };
+    let actors = fascicle_actors::Actors::new(rig.journal.clone(), rig.agents.clone(), options);
+    actors.gain(0, rig.journal.memory.claim()).await;
+
+    let log = rig.wait_for(Kind::ThreadEnd).await;
+    crate::invariants::check(&log);
+    assert!(payloads!(log, PathwayError)[0].error.contains("its note makes no sense"));
+    assert_eq!(endings(&log), [Kind::PathwayError, Kind::PathwayAbort]);
+    assert_eq!(payloads!(log, ThreadEnd)[0].reason, EndReason::Error);
+}
+
+/// Restarts each time that the log has another `tool:update`, until the invocation ends or it has done so `limit` times.
+async fn crash_in_each_slow_call(model: &Scripted, limit: usize) -> Vec<Kind> {
+    let mut rig = Rig::new(agent(model).tool(hanging("slow")).tool(echo("quick"))).await;
+    rig.send("go").await;
+    for crashes in 0..limit {
+        let is_due = |log: &[Entry]| payloads!(log, ToolUpdate).len() > crashes || !endings(log).is_empty();
+        until(async || is_due(&rig.log().await)).await;
+        rig = rig.restart().await;
+    }
+    endings(&rig.idle().await)
+}
+
+#[tokio::test]
+async fn a_run_is_given_up_if_every_turn_takes_the_node_down_but_not_if_it_gets_on_in_between() {
+    let stuck = Scripted::new((0..12).map(|_| calls(["slow"])));
+    assert_eq!((crash_in_each_slow_call(&stuck, 12).await, stuck.requests().len()), (vec![Kind::PathwayError], 9));
+    let unlucky = Scripted::new((0..12).flat_map(|_| [calls(["quick"]), calls(["slow"])]));
+    assert_eq!(crash_in_each_slow_call(&unlucky, 12).await, [Kind::PathwayComplete]);
 }
 
 struct Crashes(Arc<AtomicUsize>);

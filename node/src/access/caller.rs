@@ -40,6 +40,11 @@ impl Caller {
         &self.0.token.name
     }
 
+    /// Whom the work that it starts is charged to. Only a token with a spend limit has an account.
+    pub fn account(&self) -> Option<String> {
+        self.token().max_spend_usd.map(|_| self.token().id.clone())
+    }
+
     /// Whether the token reaches only the threads and agents that it names.
     pub fn is_confined(&self) -> bool {
         self.token().threads.is_some() || self.token().agents.is_some()

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use fascicle_actors::{Attach, Budget, Definition, Extension, Halt, Invocation};
@@ -23,6 +24,7 @@ const ACCOUNTS: &str = "spend/";
 /// Each may be in a model call when the limit is reached, and so pass it.
 pub(super) const MAX_AT_ONCE: usize = 16;
 const READ_BYTES: u32 = 1 << 20;
+const RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -102,7 +104,7 @@ impl Ledger {
         let filter = Filter { without_deltas: true, invocation: Some(open.invocation.clone()), ..Filter::default() };
         let mut read =
             Read { thread: open.thread.clone(), after: 0, filter, max_entries: u32::MAX, max_bytes: READ_BYTES };
-        let mut cost = 0u64;
+        let (mut cost, mut of_team) = (0u64, 0u64);
         loop {
             let slice = match self.log.read(read.clone()).await {
                 Err(fault) if fault.code == Code::Gone => return Ok((cost, true)),
@@ -115,10 +117,15 @@ impl Ledger {
                     Payload::PathwayComplete(ending) => ending.billing,
                     Payload::PathwayAbort(ending) => ending.billing,
                     Payload::PathwayError(ending) => ending.billing,
+                    // A member of its team runs invocations of its own, which are entered by themselves.
+                    Payload::SubagentCost(member) => {
+                        of_team = of_team.saturating_add(nano_usd(member.billing.cost.total));
+                        continue;
+                    }
                     _ => continue,
                 };
                 // The ending's sum also covers nested invocations and subagents.
-                return Ok((sum.map_or(cost, |sum| nano_usd(sum.cost.total)), true));
+                return Ok((sum.map_or(cost, |sum| nano_usd(sum.cost.total).saturating_sub(of_team)), true));
             }
             if slice.through >= slice.head {
                 return Ok((cost, slice.closed));
@@ -153,22 +160,19 @@ impl Ledger {
             budget
         })
     }
-}
 
-#[async_trait]
-impl Extension for Ledger {
-    async fn equip(&self, invocation: &Invocation, agent: &mut Definition) -> Result<(), Halt> {
-        let Some(token) = invocation.account() else { return Ok(()) };
+    /// Enters an invocation in the token's account, and gives the budget that it must keep to. It is safe to repeat.
+    async fn enter(&self, token: &str, invocation: &Invocation) -> Result<Result<Arc<Budget>, AgentError>, Fault> {
         self.log.meta_sync().await?;
-        let Some(limit_usd) = tokens::find(&self.log, &token)?.and_then(|token| token.max_spend_usd) else {
+        let Some(limit_usd) = tokens::find(&self.log, token)?.and_then(|token| token.max_spend_usd) else {
             let message = "the token that was to pay for this has expired or was revoked".into();
-            return Err(AgentError::Auth { message }.into());
+            return Ok(Err(AgentError::Auth { message }));
         };
         // Taken before the log is read, so that a call which ends in between is counted in one or the other.
-        let budget = self.budget(&token, limit_usd);
+        let budget = self.budget(token, limit_usd);
         // The thread's last invocation may have ended, and let go of the budget, with its cost still on the way to the log.
         invocation.thread().committed().await?;
-        budget.catch_up(self.settle(&token).await?);
+        budget.catch_up(self.settle(token).await?);
         let open = Open { thread: invocation.thread().id().to_owned(), invocation: invocation.id().to_owned() };
         let enter = |account: &mut Account| {
             if !account.open.contains(&open) && account.open.len() < MAX_AT_ONCE {
@@ -176,11 +180,29 @@ impl Extension for Ledger {
             }
             account.open.contains(&open)
         };
-        if !self.update(&token, enter).await? {
+        if !self.update(token, enter).await? {
             let message = format!("a token with a spend limit runs {MAX_AT_ONCE} invocations at once at most");
-            return Err(AgentError::Rate { message, retry_after_ms: None }.into());
+            return Ok(Err(AgentError::Rate { message, retry_after_ms: None }));
         }
-        agent.budgets.push(budget);
+        Ok(Ok(budget))
+    }
+}
+
+#[async_trait]
+impl Extension for Ledger {
+    async fn equip(&self, invocation: &Invocation, agent: &mut Definition) -> Result<(), Halt> {
+        let Some(token) = invocation.account() else { return Ok(()) };
+        let budget = loop {
+            match self.enter(&token, invocation).await {
+                // An election in the metadata, or in the shard of another invocation, is no reason to fail this one.
+                Err(fault) if fault.code.is_transient() => tokio::time::sleep(RETRY).await,
+                entered => break entered??,
+            }
+        };
+        // A member of a team may have it from its leader.
+        if !agent.budgets.iter().any(|inherited| Arc::ptr_eq(inherited, &budget)) {
+            agent.budgets.push(budget);
+        }
         Ok(())
     }
 }

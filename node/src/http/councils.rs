@@ -7,9 +7,9 @@ use fascicle_actors::council::{
     self, Annotation, Complaint, ComplaintQuery, Council, Draft, MembersQuery, Page, ReadQuery, Settings, ThreadRoot,
     ThreadsQuery,
 };
+use fascicle_wire::Fault;
 use fascicle_wire::api::Scope;
 use fascicle_wire::payload::CouncilEntry;
-use fascicle_wire::{Code, Fault};
 use serde_json::{Value, json};
 
 use super::{Answer, Body, Key, Path, Query};
@@ -42,13 +42,15 @@ async fn publish(
     Body(mut draft): Body<Draft>,
 ) -> Answer<Json<CouncilEntry>> {
     let council = open(&service, &caller, Scope::Send, &group)?;
-    if draft.ping.is_some() && caller.token().max_spend_usd.is_some() {
-        let message = "a token with a spend limit cannot ping: the work that a ping starts is charged to no token";
-        return Err(Fault::new(Code::Forbidden, message).into());
-    }
     // The field wins, since a client library may add a header of its own to each call.
     draft.idempotency_key = draft.idempotency_key.or(key.into_text());
-    Ok(Json(council.publish(caller.name(), draft).await?))
+    if draft.ping.is_some()
+        && let Err(fault) = service.ledger().check(caller.token()).await
+    {
+        // The first answer is due even if the budget has run out since.
+        return Ok(Json(council.recall(caller.name(), draft).await?.ok_or(fault)?));
+    }
+    Ok(Json(council.charged_to(caller.account()).publish(caller.name(), draft).await?))
 }
 
 async fn annotate(

@@ -152,12 +152,12 @@ impl Service {
         mut control: Control,
         request: Option<RequestId>,
     ) -> Result<Outcome, Fault> {
-        let account = caller.token().max_spend_usd.map(|_| caller.token().id.clone());
-        match &mut control {
-            Control::Send(message) | Control::Enqueue(message) => message.account = account,
-            Control::Revise(revision) => revision.message.account = account,
-            _ if account.is_none() => {}
-            _ => return Err(Fault::new(Code::Forbidden, "a token with a spend limit starts work only by a message")),
+        match control.message_mut() {
+            Some(message) => message.account = caller.account(),
+            None if caller.account().is_none() => {}
+            None => {
+                return Err(Fault::new(Code::Forbidden, "a token with a spend limit starts work only by a message"));
+            }
         }
         match (self.ledger().check(caller.token()).await, &request) {
             // The first answer is due even if the budget has run out since.
@@ -179,10 +179,12 @@ impl Service {
     async fn tell_actor(
         &self,
         thread: &str,
-        control: Control,
+        mut control: Control,
         request: Option<RequestId>,
     ) -> Result<Option<Outcome>, Fault> {
-        self.on_owner(self.log().shard_of(thread), Controlled { thread: thread.to_owned(), control, request }).await
+        let account = control.message_mut().and_then(|message| message.account.take());
+        let controlled = Controlled { thread: thread.to_owned(), control, account, request };
+        self.on_owner(self.log().shard_of(thread), controlled).await
     }
 
     async fn close(&self, thread: &str, request: Option<RequestId>) -> Result<Outcome, Fault> {
@@ -268,7 +270,7 @@ fn authorise(caller: &Caller, thread: &str, control: &Control) -> Result<(), Fau
         Control::Send(_) | Control::Enqueue(_) | Control::Continue => Scope::Send,
         Control::Import(_) | Control::Revise(_) => Scope::Send,
         Control::Cancel(_) | Control::Hold | Control::Release | Control::Reset | Control::ClearQueues(_) => Scope::Send,
-        Control::Close | Control::Disconnect => Scope::Send,
+        Control::Close | Control::Abandon | Control::Disconnect => Scope::Send,
         // Settings choose the prompt and the model, which are the operator's.
         Control::Settings(_) | Control::Delete => Scope::Admin,
     };
@@ -280,6 +282,8 @@ fn authorise(caller: &Caller, thread: &str, control: &Control) -> Result<(), Fau
 pub(super) struct Controlled {
     thread: String,
     control: Control,
+    /// That of the control's message, whose JSON form has no place for it.
+    account: Option<String>,
     request: Option<RequestId>,
 }
 
@@ -288,7 +292,10 @@ impl Operation for Controlled {
     /// `None` when a round of waiting has passed.
     type Output = Option<Outcome>;
 
-    async fn perform(self, service: &Service) -> Result<Self::Output, Fault> {
+    async fn perform(mut self, service: &Service) -> Result<Self::Output, Fault> {
+        if let Some(message) = self.control.message_mut() {
+            message.account = self.account;
+        }
         let is_wait = matches!(self.control, Control::WaitIdle);
         let outcome = service.actors().control(&self.thread, self.control, self.request);
         if is_wait { tokio::time::timeout(IDLE_ROUND, outcome).await.ok().transpose() } else { outcome.await.map(Some) }
@@ -296,7 +303,8 @@ impl Operation for Controlled {
 
     fn is_repeatable(&self) -> bool {
         self.request.is_some()
-            || matches!(self.control, Control::State | Control::Messages | Control::WaitIdle | Control::Delete)
+            || matches!(self.control, Control::State | Control::Messages | Control::WaitIdle)
+            || matches!(self.control, Control::Disconnect | Control::Delete)
     }
 }
 
