@@ -105,6 +105,12 @@ impl Reply {
         self.then(Step::Wait(gate.clone()))
     }
 
+    /// Goes on with the steps of another reply.
+    pub fn and(mut self, rest: Self) -> Self {
+        self.steps.extend(rest.steps);
+        self
+    }
+
     /// Says nothing more, and stays open.
     pub fn hang(self) -> Self {
         self.wait(&Gate::default())

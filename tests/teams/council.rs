@@ -78,7 +78,6 @@ async fn bad_requests_are_refused_whole_with_a_code_and_the_reason() {
 #[tokio::test]
 async fn a_token_reaches_a_group_only_as_it_reaches_the_groups_log() {
     let node = Node::start().await;
-    let member = node.thread(json!({"agent": "demo", "group": "g"})).await;
     let (_, reader) = node.issue(json!({"scopes": ["read"]})).await;
     reader.get(ENTRIES).await.ok();
     reader.post(ENTRIES, saying("no")).await.refused(403, "send");
@@ -86,61 +85,6 @@ async fn a_token_reaches_a_group_only_as_it_reaches_the_groups_log() {
     confined.post(ENTRIES, saying("yes")).await.ok();
     confined.get("/v1/councils/h/entries").await.refused(403, "council:h");
     confined.post("/v1/councils/g/settings", json!({"improve": true})).await.refused(403, "admin");
-    let (_, limited) = node.issue(json!({"scopes": ["send"], "maxSpendUsd": 1})).await;
-    limited
-        .post(ENTRIES, json!({"content": "x", "kind": "coordination", "ping": [member]}))
-        .await
-        .refused(403, "spend limit");
-}
-
-#[tokio::test]
-async fn a_member_uses_every_function_as_itself_and_within_its_group() {
-    let (node, provider) = obedient_node(POLICY, &[(".env", "TOKEN=a-secret-value\n")]).await;
-    for (group, id) in [("g", "bo"), ("g", "cy"), ("h", "stranger")] {
-        node.join(group, id).await;
-    }
-    let entry = node
-        .value("bo", "await council.publish(`it is ${process.env.TOKEN}`, { kind: 'coordination', ping: ['cy'] })")
-        .await;
-    assert_eq!(
-        [&entry["author"], &entry["content"], &entry["source_ref"]["session_id"]],
-        ["bo", "it is [secret:TOKEN]", "bo"]
-    );
-    let woken = node.at_rest("cy", "pathway:complete").await;
-    assert_eq!(
-        (&payloads(&woken, "council:ping")[0]["entry_id"], answer(&woken)),
-        (&entry["entry_id"], "I heard it is [secret:TOKEN]")
-    );
-
-    let id = &entry["entry_id"];
-    let calls = format!(
-        "await Promise.all([council.get({id}), council.read(), council.threads(), council.members(), read_session('cy')])"
-    );
-    let seen = node.value("bo", &calls).await;
-    assert_eq!([&seen[0], &seen[1]["entries"][0], &seen[2]["entries"][0]["thread_id"]], [&entry, &entry, id]);
-    assert_eq!(seen[3], json!([{"session_id": "bo", "title": "helper", "state": "running"}]));
-    assert_eq!(seen[4]["entries"][1], woken[1]);
-    let guide = node.ts("bo", "await doc('council')").await;
-    assert!(
-        ["## Delivery", "## Work", "reproduce", "Never copy a secret", "does\n  not complete it"]
-            .iter()
-            .all(|part| guide.contains(part))
-    );
-    assert!(provider.requests()[0]["tools"].to_string().contains("council.publish"));
-
-    for (call, refusal) in [
-        ("council.publish('x', { kind: 'coordination', author: 'cy' })", "unknown field `author`"),
-        ("council.publish('x', { kind: 'coordination', ping: ['stranger'] })", "bad_request: ping"),
-        ("council.publish('x')", "bad_request: kind is required"),
-        ("council.publish('x', { kind: 'coordination', group_id: 'h' })", "forbidden"),
-        ("council.read({ group_id: 'h' })", "forbidden"),
-        ("council.get(2, { group_id: 'h' })", "forbidden"),
-        ("read_session('stranger')", "not_found"),
-    ] {
-        let told = node.ts("bo", &format!("await {call}")).await;
-        assert!(told.contains(refusal), "{call} gave {told}");
-    }
-    assert_eq!(node.council("g", 1).await.len(), 1);
 }
 
 #[tokio::test]
@@ -160,36 +104,6 @@ async fn policy_names_the_functions_that_a_member_may_call() {
         field(payloads(&node.entries("bo").await, "capsule:denied"), "fn"),
         ["publish", "read_session", "publish_spawn", "request"]
     );
-}
-
-#[tokio::test]
-async fn with_improve_on_a_failed_command_complains_without_its_code_or_output() {
-    let (node, _provider) = obedient_node(&format!("{POLICY}proc = true\n[capsule]\ntime_s = 5\n"), &[]).await;
-    node.join("g", "bo").await;
-    assert_eq!(node.cli(&["council", "improve", "g"]).await.ok(), "off\n");
-    assert_eq!(node.cli(&["council", "improve", "g", "ON"]).await.ok(), "on\n");
-    node.ts("bo", "'this one works'").await;
-    node.ts("bo", "console.log('private'); throw new Error('private')").await;
-    node.ask("bo", "sh:echo private; sleep 600").await;
-    let filed = node.council("g", 2).await;
-    assert_eq!(field(&filed, "title"), ["A command failed in session bo", "A command timed out in session bo"]);
-    assert!(!json!(filed).to_string().contains("private") && filed.iter().all(|entry| entry["ping"] == json!([])));
-    let lookup = filed[0]["content"].as_str().unwrap().rsplit("The evidence: ").next().unwrap();
-    assert!(
-        node.value("bo", &format!("(await {lookup}).entries.slice(0, 3)"))
-            .await
-            .to_string()
-            .contains("throw new Error")
-    );
-
-    let id = filed[0]["entry_id"].to_string();
-    node.ts("bo", &format!("await council.annotate({id}, {{ content: 'my mistake' }})")).await;
-    node.cli(&["council", "close", "g", &id]).await.ok();
-    let closed: Value =
-        serde_json::from_str(&node.cli(&["council", "complaints", "g", "--closed", "--json"]).await.ok()).unwrap();
-    assert_eq!((&closed["annotations"], &closed["automatic"]), (&json!(2), &json!(true)));
-    node.cli(&["council", "reopen", "g", &id, "it is back"]).await.ok();
-    assert_eq!(node.value("bo", "(await council.complaints()).entries.length").await, 2);
 }
 
 #[tokio::test]
@@ -214,4 +128,19 @@ async fn the_command_line_joins_publishes_and_lists() {
     );
     council(&["publish", "a team", "x", "--ping", "nobody"]).await.failed("no open member");
     council(&["annotate", "a team", id.trim(), "x"]).await.failed("not in the Improve register");
+}
+
+#[tokio::test]
+async fn the_command_line_keeps_the_improve_register() {
+    let node = Node::start().await;
+    let council = async |words: &[&str]| node.cli(&[&["council"], words].concat()).await.ok();
+    assert_eq!(council(&["improve", "g"]).await, "off\n");
+    assert_eq!(council(&["improve", "g", "ON"]).await, "on\n");
+    let id = node.post(ENTRIES, json!({"content": "slow", "kind": "complain"})).await.ok()["entry_id"].to_string();
+    council(&["annotate", "g", &id, "on main too"]).await;
+    council(&["close", "g", &id]).await;
+    let closed: Value = serde_json::from_str(&council(&["complaints", "g", "--closed", "--json"]).await).unwrap();
+    assert_eq!(closed["annotations"], 2);
+    council(&["reopen", "g", &id, "it is back"]).await;
+    assert_eq!(council(&["complaints", "g", "--json"]).await.lines().count(), 1);
 }

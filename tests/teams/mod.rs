@@ -1,75 +1,71 @@
 //! Subagents and Council on real nodes, from TypeScript, HTTP, QUIC and the command line.
+//!
+//! Most of it is scenes, which share three nodes and the kill of one: see [`stage`].
 
 mod council;
+mod delegation;
+mod delivery;
 mod example;
 mod failover;
+mod improve;
+mod model;
+mod publishing;
+mod replies;
+mod spending;
+mod stage;
 mod subagents;
 mod vocabulary;
 
 use serde_json::{Value, json};
 
+use self::model::{Model, last_words, pings, typescript};
+use self::stage::{Act, DYING, LIVING, Scene, acts, perform};
 use crate::rig::*;
 
 const POLICY: &str = "[policy]\nsubagents = true\ncouncil = true\n";
 
-/// The text of the request's last message, if that is not a tool's result.
-fn last_words(request: &Value) -> Option<&str> {
-    let said = request["messages"].as_array()?.iter().rev();
-    let mut said =
-        said.filter(|message| !message["content"].as_str().is_some_and(|text| text.starts_with("<processes>")));
-    said.next().filter(|last| last["role"] == "user")?["content"].as_str()
+#[tokio::test]
+async fn council_keeps_its_word_on_three_nodes_with_one_killed() {
+    perform([publishing::scenes(), improve::scenes(), delivery::scenes(), replies::scenes()].concat()).await;
 }
 
-/// The pings and notices in a message to a model.
-fn pings(words: &str) -> Vec<Value> {
-    words
-        .lines()
-        .filter(|_| words.starts_with("<council>"))
-        .filter_map(|line| serde_json::from_str(line).ok())
-        .collect()
-}
-
-fn typescript(code: &str) -> Reply {
-    calls([("typescript", json!({ "code": code }))])
-}
-
-/// Does what its last message says: `ts:CODE`, `sh:CODE` or `hang`. So it does for a ping, which the code knows as `ping`.
-fn obey(request: &Value) -> Reply {
-    let Some(words) = last_words(request) else { return says(["done"]) };
-    let ping = pings(words).into_iter().find(|ping| ping["content"].is_string()).unwrap_or_default();
-    let words = ping["content"].as_str().unwrap_or(words);
-    match words.split_once(':') {
-        Some(("ts", code)) if ping.is_null() => typescript(code),
-        Some(("ts", code)) => typescript(&format!("const ping = {ping};\n{code}")),
-        Some(("sh", code)) => calls([("shell", json!({ "code": code }))]),
-        _ if words == "hang" => Reply::new().text("so far").hang(),
-        _ => says(["I heard ", words]),
-    }
+#[tokio::test]
+async fn trees_teams_and_their_budgets_hold_on_three_nodes_with_one_killed() {
+    perform([delegation::scenes(), spending::scenes()].concat()).await;
 }
 
 async fn obedient_node(toml: &str, files: &[(&str, &str)]) -> (Node, Provider) {
-    let provider = Provider::answering(obey).await;
+    let provider = Model::default().provider().await;
     (Node::launch().agent(&provider, toml, files).start().await, provider)
 }
 
+/// All of these but `join` wait through an election.
 impl Http {
     async fn join(&self, group: &str, id: &str) -> String {
         self.thread(json!({"agent": "helper", "group": group, "id": id})).await
     }
 
-    /// Sends a message, through an election if it must, and gives its invocation's id.
+    /// Sends a message, and gives its invocation's id.
     async fn order(&self, thread: &str, content: &str) -> String {
         let accepted = self.patiently(&format!("/v1/threads/{thread}/messages"), json!({ "content": content })).await;
         field([&accepted], "invocationId")[0].to_owned()
     }
 
-    /// Runs code in a thread, and gives what the model is told.
-    async fn ts(&self, thread: &str, code: &str) -> String {
-        let invocation = self.order(thread, &format!("ts:{code}")).await;
+    /// Sends a message, and gives its invocation's entries once that has ended.
+    async fn run(&self, thread: &str, content: &str) -> Vec<Value> {
+        let invocation = self.order(thread, content).await;
         let ends_it = |entry: &Value| ENDINGS.contains(&kind(entry)) && entry["invocationId"] == invocation;
         let mut log = self.log_with(thread, "the invocation's ending", ends_it).await;
         log.retain(|entry| entry["invocationId"] == invocation);
-        payloads(&log, "tool:result")[0]["content"].as_str().unwrap().to_owned()
+        log
+    }
+
+    /// Runs code in a thread, and gives what the model is told of it.
+    async fn ts(&self, thread: &str, code: &str) -> String {
+        let log = self.run(thread, &format!("ts:{code}")).await;
+        let told = field(payloads(&log, "tool:result"), "content").pop().unwrap_or_else(|| panic!("{}", json!(log)));
+        let notice = told.split_once("]\n").filter(|_| told.starts_with("[The capsule was stopped"));
+        notice.map_or(told, |(_, rest)| rest).to_owned()
     }
 
     /// The value of an expression.
@@ -78,31 +74,73 @@ impl Http {
         serde_json::from_str(&printed).unwrap_or_else(|_| panic!("{expression} gave {printed}"))
     }
 
+    /// Checks that each call throws, and says this.
+    async fn assert_throw(&self, thread: &str, refusals: &[(&str, &str)]) {
+        let calls: String = refusals.iter().map(|(call, _)| format!("await {call}.catch(String),")).collect();
+        let thrown = self.value(thread, &format!("[{calls}]")).await;
+        for (at, (call, refusal)) in refusals.iter().enumerate() {
+            assert!(thrown[at].as_str().is_some_and(|text| text.contains(refusal)), "{call} gave {}", thrown[at]);
+        }
+    }
+
+    /// Posts `{}` to a route such as `cancel` or `hold`.
+    async fn tell(&self, thread: &str, action: &str) {
+        self.patiently(&format!("/v1/threads/{thread}/{action}"), json!({})).await;
+    }
+
     /// The group's entries, once there are at least `count`.
     async fn council(&self, group: &str, count: usize) -> Vec<Value> {
         let path = format!("/v1/councils/{group}/entries");
-        let read = async || Some(self.get(&path).await.body["entries"].as_array()?.clone());
+        let read = async || Some(self.insist("GET", &path, None).await.ok()["entries"].as_array()?.clone());
         until("the Council's entries", async || read().await.filter(|entries| entries.len() >= count)).await
     }
 
-    /// A thread's log, once it has such an entry. It waits through an election.
-    async fn log_with(&self, thread: &str, what: &str, is_wanted: impl Fn(&Value) -> bool) -> Vec<Value> {
-        let path = format!("/v1/threads/{thread}/entries?limit=1000");
-        let read = async || Some(self.get(&path).await.body["entries"].as_array()?.clone());
-        until(what, async || read().await.filter(|log| log.iter().any(&is_wanted))).await
+    /// A thread's log, once it passes.
+    async fn log_when(&self, thread: &str, what: &str, passes: impl Fn(&[Value]) -> bool) -> Vec<Value> {
+        until(&format!("{what} in {thread}"), async || Some(self.entries(thread).await).filter(|log| passes(log))).await
     }
 
-    /// Likewise, once it is idle and has an entry of this type.
+    async fn log_with(&self, thread: &str, what: &str, is_wanted: impl Fn(&Value) -> bool) -> Vec<Value> {
+        self.log_when(thread, what, |log| log.iter().any(&is_wanted)).await
+    }
+
+    /// A thread's log, once it has an entry of this type and is idle.
     async fn at_rest(&self, thread: &str, of_kind: &str) -> Vec<Value> {
+        self.log_with(thread, of_kind, |entry| kind(entry) == of_kind).await;
         let rested = async || {
-            let log = self.log_with(thread, of_kind, |entry| kind(entry) == of_kind).await;
-            let idle_at = self.get(&format!("/v1/threads/{thread}/idle")).await.body["seq"].as_u64()?;
-            (log.len() as u64 == idle_at).then_some(log)
+            let idle = self.insist("GET", &format!("/v1/threads/{thread}/idle"), None).await.ok();
+            Some(self.entries(thread).await).filter(|log| idle["seq"] == log.len())
         };
         let log = until("the thread to rest", rested).await;
         assert_sound(&log);
         log
     }
+
+    /// A member's log, once its model has been shown a ping with this text and it is idle.
+    async fn heard(&self, member: &str, text: &str) -> Vec<Value> {
+        self.log_when(member, text, |log| shown(log).concat().iter().any(|preview| preview.contains(text))).await;
+        self.at_rest(member, "council:ping").await
+    }
+}
+
+/// The previews that each model call was shown.
+fn shown(log: &[Value]) -> Vec<Vec<&str>> {
+    let showings = payloads(log, "custom").into_iter().filter(|custom| custom["name"] == "council:pings");
+    showings.map(|custom| field(custom["data"].as_array().unwrap(), "preview")).collect()
+}
+
+fn endings(log: &[Value]) -> Vec<&str> {
+    kinds(log).into_iter().filter(|kind| ENDINGS.contains(kind)).collect()
+}
+
+/// Code that has a child follow `script`.
+fn delegating(script: &str, options: &str) -> String {
+    format!("await subagent.request({}, {options})", json!(script))
+}
+
+/// The thread's newest child.
+fn child(log: &[Value]) -> &str {
+    field(payloads(log, "subagent:start"), "id").pop().unwrap()
 }
 
 fn field<'a>(values: impl IntoIterator<Item = &'a Value>, name: &str) -> Vec<&'a str> {

@@ -2,15 +2,6 @@
 
 use super::*;
 
-/// Code that has a child run `code`.
-fn delegating(code: &str, options: &str) -> String {
-    format!("await subagent.request({}, {options})", json!(code))
-}
-
-fn child(log: &[Value]) -> &str {
-    payloads(log, "subagent:start").last().unwrap()["id"].as_str().unwrap()
-}
-
 #[tokio::test]
 async fn a_request_resolves_to_the_childs_text_and_a_stream_to_its_entries() {
     let (node, _provider) = obedient_node(POLICY, &[]).await;
@@ -34,35 +25,6 @@ async fn a_request_resolves_to_the_childs_text_and_a_stream_to_its_entries() {
     node.ts(&root, "for await (const e of subagent.stream('hang')) if (e.type.endsWith(':delta')) break").await;
     let log = node.at_rest(&root, "subagent:error").await;
     assert_eq!(kinds(&node.entries(child(&log)).await).last_chunk(), Some(&["pathway:abort", "thread:end"]));
-}
-
-#[tokio::test]
-async fn a_read_only_parent_cannot_delegate_a_write() {
-    let read_only = "[policy]\nsubagents = true\nproc = { allow = [\"ls *\", \"echo *\"] }\n";
-    let (node, provider) = obedient_node(read_only, &[]).await;
-    let writer = node.launch.root().join("writer");
-    write_files(
-        &writer,
-        &[("agent.toml", &(provider.agent_toml("writer") + "[policy]\nproc = true\nsubagents = true\n"))],
-    );
-    node.cli(&["deploy", writer.to_str().unwrap()]).await.ok();
-    let root = node.thread(json!({"agent": "helper"})).await;
-    let deeper = format!("ts:{}", delegating("sh:touch written", "{}"));
-    for (code, options, is_denied) in [
-        ("sh:echo fine", "{ agent: 'writer' }", false),
-        ("sh:touch written", "{ agent: 'writer' }", true),
-        ("sh:touch written", "{ agent: 'writer', policy: { proc: true } }", true),
-        ("sh:echo narrowed", "{ policy: { proc: { allow: ['ls *'] } } }", true),
-        (deeper.as_str(), "{ agent: 'writer' }", true),
-    ] {
-        node.ts(&root, &delegating(code, options)).await;
-        let mut log = node.entries(child(&node.entries(&root).await)).await;
-        if code == deeper {
-            log = node.entries(child(&log)).await;
-        }
-        assert_eq!(kinds(&log).contains(&"capsule:proc:denied"), is_denied, "{code} with {options}");
-    }
-    assert!(files_under(&node.data()).iter().all(|file| !file.ends_with("written")));
 }
 
 #[tokio::test]

@@ -2,10 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use fascicle_wire::Kind;
-use fascicle_wire::payload::AgentError;
-
 use super::*;
+
+/// Spelt out, so that a name which the node loses or changes fails the test.
+const TYPES: &str = "thread:start thread:end user:message axon:agent:message axon:agent:message:delta \
+    axon:agent:thinking axon:agent:thinking:delta pathway:start pathway:complete pathway:abort pathway:error engine:retry \
+    capsule:stdin capsule:stdout capsule:stderr capsule:calls capsule:escalating capsule:denied capsule:manifest \
+    capsule:module:installed capsule:module:removed capsule:proc:spawned capsule:proc:stdout capsule:proc:stderr \
+    capsule:proc:exit capsule:proc:denied subagent:start subagent:entry subagent:complete subagent:error axon:agent:error";
+const ERROR_KINDS: &str = "engine:error engine:not-found capsule:error middleware:rejected pathway:not-found \
+    pathway:error script:error auth:error rate:error balance:error timeout:error";
 
 const TOML: &str = "[limits]\nturns = 3\n[policy]\nsubagents = true\ntools = { math = { allow = [\"add\"] } }\n\
     proc = { allow = [\"echo *\"], escalate = [\"printf *\"] }\n";
@@ -29,7 +35,7 @@ const TOUR: &str = "
 
 #[tokio::test]
 async fn every_type_and_error_kind_is_produced() {
-    let mut has_failed = false;
+    let (mut has_failed, model) = (false, Model::default());
     let provider = Provider::answering(move |request| match last_words(request) {
         _ if request["messages"].as_array().unwrap().iter().any(|message| message["content"] == "loop") => {
             typescript("1")
@@ -37,7 +43,7 @@ async fn every_type_and_error_kind_is_produced() {
         Some("refuse") => Reply::failure(400, "no"),
         Some("think") if !std::mem::replace(&mut has_failed, true) => Reply::failure(503, "not now"),
         Some("think") => Reply::new().thinking("hm").text("so").finish("stop"),
-        _ => obey(request),
+        _ => model.answer(request),
     })
     .await;
     let node = Node::launch().agent(&provider, TOML, FILES).start().await;
@@ -65,22 +71,25 @@ async fn every_type_and_error_kind_is_produced() {
         node.ended(&thread, &node.send(&thread, failing).await, "pathway:error").await;
     }
 
-    // These two concern one reader, and so are in no log.
-    let (token, holder) = node.issue(json!({"scopes": ["read"], "requestsPerMinute": 1})).await;
-    let stream = holder.stream(&thread, &format!("after={}", node.entries(&thread).await.len())).await;
-    let over_rate =
-        until("a refusal", async || Some(holder.get(&route("entries")).await).filter(|answer| answer.status == 429))
-            .await;
+    // A token with a spend limit runs sixteen invocations at once, and none once it is revoked.
+    let (token, holder) = node.issue(json!({"scopes": ["send"], "maxSpendUsd": 1})).await;
+    for _ in 0..16 {
+        let other = holder.thread(json!({"agent": "helper"})).await;
+        holder.send(&other, "hang").await;
+        node.wait_for(&other, "model:start").await;
+    }
+    node.ended(&thread, &holder.send(&thread, "one too many").await, "pathway:error").await;
+    node.control(&thread, "hold").await.ok();
+    let unpaid = holder.send(&thread, "too late").await;
     node.delete(&format!("/v1/tokens/{token}")).await.ok();
-    let mut log =
-        Vec::from_iter(stream.rest().await.into_iter().map(|event| event.data).filter(|data| data["type"].is_string()));
+    node.control(&thread, "release").await.ok();
+    node.ended(&thread, &unpaid, "pathway:error").await;
     node.control(&thread, "close").await.ok();
-    log.extend(node.entries(&thread).await);
 
-    let errors = payloads(&log, "axon:agent:error").into_iter().chain([&over_rate.body["error"]]);
-    let produced = BTreeSet::from_iter(kinds(&log).into_iter().chain(field(errors, "kind")));
-    let types = Vec::from_iter(Kind::ALL.iter().filter(|kind| **kind <= Kind::AgentError).map(|kind| kind.name()));
-    assert_eq!((types.len(), AgentError::KINDS.len()), (31, 11));
-    let missing = Vec::from_iter(types.iter().chain(AgentError::KINDS).filter(|name| !produced.contains(**name)));
-    assert!(missing.is_empty(), "nothing produced {missing:?}");
+    // Apart, since `pathway:error` is both a type and a kind.
+    let log = node.entries(&thread).await;
+    for (wanted, produced) in [(TYPES, kinds(&log)), (ERROR_KINDS, field(payloads(&log, "axon:agent:error"), "kind"))] {
+        let missing = &BTreeSet::from_iter(wanted.split(' ')) - &BTreeSet::from_iter(produced);
+        assert!(missing.is_empty(), "nothing produced {missing:?}");
+    }
 }

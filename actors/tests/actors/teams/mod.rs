@@ -1,4 +1,6 @@
-//! Subagents and Council. A test acts for a member while that member's model waits in a tool.
+//! The corners of subagents and Council that need a say in timing or in the journal. The end-to-end tests have the rest.
+//!
+//! A test acts for a member while that member's model waits in a tool.
 
 mod delivery;
 mod improve;

@@ -3,7 +3,7 @@
 use fascicle_actors::engine::scripted::{fails, hangs};
 use fascicle_actors::{Cancel, Delegation, Journal, Subagent};
 use fascicle_wire::journal::Table;
-use fascicle_wire::payload::{CapsuleEscalating, SubagentMode};
+use fascicle_wire::payload::{CapsuleEscalating, EndReason, SubagentMode};
 use fascicle_wire::{Kind, Payload};
 
 use super::*;
@@ -83,6 +83,8 @@ async fn a_child_that_fails_or_cannot_start_is_an_error_and_its_parent_goes_on()
     let log = rig.rest("root").await;
     assert_eq!((payloads!(log, SubagentStart).len(), payloads!(log, SubagentError).len()), (2, 2));
     assert_eq!(endings(&log), [Kind::PathwayComplete]);
+    let failed = rig.log_of(&payloads!(log, SubagentError)[0].id).await;
+    assert_eq!(payloads!(failed, ThreadEnd)[0].reason, EndReason::Error);
 }
 
 #[tokio::test]
