@@ -109,7 +109,9 @@ impl Steps<'_> {
     }
 
     pub fn queue_follow_up(&mut self, input: InputQueued) {
-        self.log(Payload::InputQueued(InputQueued { mode: Mode::FollowUp, joins: Some(true), ..input }));
+        // If this invocation fails before it has read the message, the one that takes it has the same payer.
+        let account = self.core.state.open[0].account.clone();
+        self.log(Payload::InputQueued(InputQueued { mode: Mode::FollowUp, joins: Some(true), account, ..input }));
     }
 
     /// Takes the prompt, then steering, and follow-ups only if the loop would otherwise stop.
