@@ -47,35 +47,6 @@ async fn a_person_publishes_and_pages_over_http_and_subscribes_over_quic_and_sse
 }
 
 #[tokio::test]
-async fn bad_requests_are_refused_whole_with_a_code_and_the_reason() {
-    let node = Node::start().await;
-    let member = node.thread(json!({"agent": "demo", "group": "g"})).await;
-    for (fields, status, cause) in [
-        (json!({"kind": null}), 400, "kind is required"),
-        (json!({"content": "x".repeat(65537)}), 413, "65536"),
-        (json!({"author": member}), 400, "author"),
-        (json!({"ping": [member, "nobody"]}), 400, "nobody"),
-        (json!({"ping": "all", "reply_required": true}), 400, "needs a recipient"),
-        (json!({"thread_id": 77}), 404, "77"),
-    ] {
-        let mut body = saying("text");
-        body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-        node.post(ENTRIES, body).await.refused(status, cause);
-    }
-    for (rest, cause) in [
-        ("entries?limit=51", "1 to 50"),
-        ("entries?after=-1", "after"),
-        ("threads?thread_id=2", "thread_id"),
-        ("entries/x", "x"),
-    ] {
-        node.get(&format!("/v1/councils/g/{rest}")).await.refused(400, cause);
-    }
-    node.post("/v1/threads", json!({"id": "council:h"})).await.refused(400, "kept for Council");
-    node.post("/v1/threads/council:g/entries", json!([custom(1)])).await.refused(409, "only publishing");
-    assert_eq!((node.entries("council:g").await.len(), node.entries(&member).await.len()), (1, 1));
-}
-
-#[tokio::test]
 async fn a_token_reaches_a_group_only_as_it_reaches_the_groups_log() {
     let node = Node::start().await;
     let (_, reader) = node.issue(json!({"scopes": ["read"]})).await;

@@ -143,10 +143,23 @@ async fn one_bad_field_or_recipient_refuses_the_whole_call(scene: Scene) {
     for bad in ["nobody", &stranger, &stream, &gone, &format!("council:{}", scene.group)] {
         scene.try_publish("hello", json!({"ping": [bo, bad]})).await.refused(400, bad);
     }
-    for (kind, cause) in [(json!(null), "kind is required"), (json!("gossip"), "unknown variant")] {
-        scene.try_publish("hello", json!({"ping": [bo], "kind": kind})).await.refused(400, cause);
+    for (fields, status, cause) in [
+        (json!({"ping": [bo], "kind": null}), 400, "kind is required"),
+        (json!({"ping": [bo], "kind": "gossip"}), 400, "unknown variant"),
+        (json!({"ping": [bo], "content": " "}), 400, "blank"),
+        (json!({"ping": [bo], "content": "x".repeat(65537)}), 413, "65536"),
+        (json!({"ping": [bo], "idempotency_key": "k".repeat(257)}), 413, "idempotency_key"),
+        (json!({"ping": [bo], "author": bo}), 400, "author"),
+        (json!({"ping": [bo], "thread_id": 77}), 404, "77"),
+        (json!({"ping": Vec::from_iter((0..257).map(|n| n.to_string()))}), 413, "257 recipients"),
+        (json!({"ping": "all", "reply_required": true}), 400, "needs a recipient"),
+    ] {
+        scene.try_publish("hello", fields).await.refused(status, cause);
     }
-    scene.try_publish(" ", json!({"ping": [bo]})).await.refused(400, "blank");
+    scene.try_read("entries/x").await.refused(400, "x");
+    let log = format!("/v1/threads/council:{}/entries", scene.group);
+    scene.insist("POST", &log, Some(json!([custom(1)]))).await.refused(409, "only publishing");
+    scene.insist("POST", "/v1/threads", Some(json!({"id": "council:h"}))).await.refused(400, "kept for Council");
     assert_eq!(scene.read("entries").await, json!({"entries": [], "after": 0, "has_more": false}));
     assert_eq!(scene.entries(&bo).await.len(), 1);
 }

@@ -11,6 +11,7 @@ pub fn scenes() -> Vec<Act> {
     let peer_alone = acts![LIVING:
         a_member_may_use_tools_but_not_end_its_turn_before_it_answers,
         the_asker_gets_one_notice_after_three_reminders,
+        a_member_that_has_asked_a_peer_waits_for_it_instead_of_being_reminded,
     ];
     [with_the_group, peer_alone].concat()
 }
@@ -73,6 +74,12 @@ async fn a_continuation_without_pings_answers_the_newest_open_request_in_its_thr
     }
     let log = scene.heard(&lead, "second").await;
     assert_eq!(Vec::from_iter(payloads(&log, "council:ping").iter().map(|ping| &ping["reply_to"])), [&newer, &older]);
+
+    // An answer can require one back. Nothing else can without a ping.
+    let back = scene.say(&cy, "which colour?", json!({"thread_id": older, "reply_required": true})).await;
+    assert_eq!(json!([back["reply_to"], back["ping"]]), json!([aside["entry_id"], [bo]]));
+    let to_nobody = format!("say('anyone?', {{ thread_id: {older}, reply_required: true }})");
+    scene.assert_throw(&bo, &[(&to_nobody, "needs a recipient")]).await;
 }
 
 async fn a_member_may_use_tools_but_not_end_its_turn_before_it_answers(scene: Scene) {
@@ -106,6 +113,23 @@ async fn the_asker_gets_one_notice_after_three_reminders(scene: Scene) {
     scene.assert_throw(&bo, &[(&format!("say('late', {{ reply_to: {request} }})"), "given up")]).await;
     assert_eq!(shown(&scene.heard(&lead, "no reply").await), [["it gave no reply after 3 reminders"]]);
     assert_eq!(scene.council(&scene.group, 0).await.len(), 1);
+}
+
+async fn a_member_that_has_asked_a_peer_waits_for_it_instead_of_being_reminded(scene: Scene) {
+    let (bo, cy) = (scene.member("bo", DYING).await, scene.member("cy", LIVING).await);
+    let question = json!(format!("wait:{cy} ts:await say('the answer', {{ reply_to: ping.entry_id }})"));
+    let task = format!(
+        "ts:await say({question}, {{ ping: ['{cy}'], reply_required: true }})\n\nsay:I have asked\n\n\
+         ts:await say('the result', {{ reply_to: ping.entry_id }})"
+    );
+    let request = json!(scene.publish(&task, json!({"ping": [bo], "reply_required": true})).await);
+    scene.wait_for(&bo, "axon:agent:message").await;
+    scene.kill().await;
+
+    scene.open(&cy);
+    scene.reaches(&request, &["replied"]).await;
+    let log = scene.heard(&bo, "the answer").await;
+    assert!(!log.iter().any(is_reminder) && endings(&log) == ["pathway:complete"], "{}", json!(log));
 }
 
 async fn the_asker_gets_one_notice_if_the_recipient_is_cancelled_closed_deleted_or_late(scene: Scene) {

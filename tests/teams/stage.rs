@@ -23,10 +23,11 @@ pub const LIVING: u8 = 1;
 const AT_ONCE: usize = 3;
 
 /// The agents, each with what follows [`POLICY`] in its `agent.toml`.
-const AGENTS: [(&str, &str); 3] = [
+const AGENTS: [(&str, &str); 4] = [
     ("helper", "proc = true\n"),
     ("reader", "proc = { allow = [\"ls *\", \"echo *\"] }\n"),
     ("hasty", "proc = true\n[capsule]\ntime_s = 1\n"),
+    ("wary", "proc = \"escalate\"\n[limits]\nsubagent_children = 3\n"),
 ];
 
 #[derive(Clone, Copy)]

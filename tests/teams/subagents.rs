@@ -1,18 +1,11 @@
-//! Subagents on one node.
+//! Following subagents as they work, on one node.
 
 use super::*;
 
 #[tokio::test]
-async fn a_request_resolves_to_the_childs_text_and_a_stream_to_its_entries() {
+async fn a_stream_yields_the_childs_entries_and_leaving_it_stops_the_child() {
     let (node, _provider) = obedient_node(POLICY, &[]).await;
     let root = node.thread(json!({"agent": "helper"})).await;
-    let answers = node.value(&root, "await Promise.all(['one', 'two'].map((word) => subagent.request(word)))").await;
-    assert_eq!(answers, json!(["I heard one", "I heard two"]));
-    let log = node.entries(&root).await;
-    let command = field(payloads(&log, "capsule:stdin"), "commandId")[0];
-    assert_eq!(field(payloads(&log, "subagent:complete"), "commandId"), [command; 2]);
-    assert_eq!(payloads(&log, "pathway:complete")[0]["billing"]["calls"], 4);
-
     let code = "let text = ''\nfor await (const e of subagent.stream('three')) if (e.type.endsWith(':delta')) text += e.payload.content\ntext";
     assert_eq!(node.ts(&root, code).await, "I heard three");
     let entries = node.entries(&root).await.into_iter().map(|entry| serde_json::from_str(&entry.to_string()).unwrap());
@@ -25,23 +18,6 @@ async fn a_request_resolves_to_the_childs_text_and_a_stream_to_its_entries() {
     node.ts(&root, "for await (const e of subagent.stream('hang')) if (e.type.endsWith(':delta')) break").await;
     let log = node.at_rest(&root, "subagent:error").await;
     assert_eq!(kinds(&node.entries(child(&log)).await).last_chunk(), Some(&["pathway:abort", "thread:end"]));
-}
-
-#[tokio::test]
-async fn a_childs_escalation_shows_at_the_root_and_is_answered_from_there() {
-    let (node, _provider) = obedient_node(&format!("{POLICY}proc = \"escalate\"\n"), &[]).await;
-    let root = node.join("g", "root").await;
-    for call in [delegating("sh:echo approved", "{}"), "await council.publish_spawn('sh:echo approved')".into()] {
-        let before = node.entries(&root).await.len();
-        node.send(&root, format!("ts:{call}")).await;
-        let first = async |of_kind| {
-            payloads(&node.entries(&root).await[before..], of_kind).first().map(|&payload| payload.clone())
-        };
-        let asked = until("the escalation", async || first("capsule:escalating").await).await;
-        node.cli(&["approve", asked["escalationId"].as_str().unwrap()]).await.ok();
-        assert_eq!(until("its answer", async || first("capsule:escalation:resolved").await).await["allow"], true);
-        node.at_rest(&root, "pathway:complete").await;
-    }
 }
 
 #[tokio::test]

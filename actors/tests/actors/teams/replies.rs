@@ -24,22 +24,6 @@ async fn a_deadline_outlives_a_restart() {
 }
 
 #[tokio::test]
-async fn a_member_that_has_asked_a_peer_waits_for_it_instead_of_being_reminded() {
-    let rig = Rig::empty().await;
-    let (bo, cy) = (rig.member("bo").await, rig.member("cy").await);
-    bo.will_pause();
-    cy.will_pause();
-    let task = rig.publish(ask("the task", &["bo"])).await.unwrap().entry_id;
-    let question = bo.paused().await.publish(ask("a question", &["cy"])).await.unwrap().entry_id;
-    until(async || payloads!(rig.log_of("bo").await, TurnEnd).len() == 2).await;
-    bo.will_pause();
-    cy.paused().await.publish(reply("the answer", question)).await.unwrap();
-    bo.paused().await.publish(reply("the result", task)).await.unwrap();
-    assert_eq!((bo.times_shown("the answer"), bo.times_shown("cannot end your turn")), (1, 0));
-    assert_eq!(endings(&rig.rest("bo").await), [Kind::PathwayComplete]);
-}
-
-#[tokio::test]
 async fn two_members_that_ask_each_other_do_not_wait_for_each_other() {
     let rig = Rig::empty().await;
     let (bo, cy) = (rig.member("bo").await, rig.member("cy").await);
@@ -51,19 +35,4 @@ async fn two_members_that_ask_each_other_do_not_wait_for_each_other() {
     drop(turns);
     rig.reaches(second, ReplyState::Unavailable).await;
     rig.reaches(first, ReplyState::Unavailable).await;
-}
-
-#[tokio::test]
-async fn an_answer_can_require_one_back_and_nothing_else_can_without_a_ping() {
-    let rig = Rig::empty().await;
-    let (lead, bo) = (rig.member("lead").await, rig.member("bo").await);
-    bo.will_pause();
-    let request = asked(&rig, &lead, ask("paint it", &["bo"])).await;
-    let (turn, required) = (bo.paused().await, |draft| Draft { reply_required: Some(true), ..draft });
-    assert_eq!(turn.publish(required(reply("which colour?", request))).await.unwrap().ping, ["lead"]);
-    assert_refused(
-        turn.publish(required(within(request, note("anyone?")))).await,
-        Code::BadRequest,
-        "needs a recipient",
-    );
 }

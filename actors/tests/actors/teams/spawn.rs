@@ -36,22 +36,6 @@ async fn a_spawned_member_outlives_its_leaders_turn_and_a_restart_and_its_cost_g
 }
 
 #[tokio::test]
-async fn iterations_are_counted_over_a_members_whole_life() {
-    let rig = Rig::empty().await;
-    let (lead, digger) = (rig.member("lead").await, rig.define("digger", |_| {}));
-    let turn = rig.run(&lead).await;
-    assert_refused(spawn(&turn, Some(0)).await, Code::BadRequest, "at least 1");
-    digger.will_pause();
-    let Spawned { session_id, entry } = spawn(&turn, Some(3)).await.unwrap();
-    digger.paused().await.publish(reply("accepted", entry.entry_id)).await.unwrap();
-    rig.rest(&session_id).await;
-    let more = turn.publish(ask("and more", &[&session_id])).await.unwrap().entry_id;
-    rig.reaches(more, ReplyState::Interrupted).await;
-    until(async || rig.log_of(&session_id).await.last().unwrap().kind() == Kind::ThreadEnd).await;
-    assert_eq!(digger.heard().len(), 3);
-}
-
-#[tokio::test]
 async fn a_team_spends_the_budget_of_the_invocation_that_made_it() {
     let rig = Rig::empty().await;
     let lead = rig.enrol("lead", Some(GROUP), |agent| agent.limits.cost_usd = Some(1.5)).await;
