@@ -83,16 +83,13 @@ async fn a_childs_escalation_shows_at_the_root_and_is_answered_from_there(scene:
         scene.order(&root, &format!("ts:{call}")).await;
         // A child that an election ends takes its escalation with it, and the next one asks again.
         let approve = async || {
-            let id =
-                field(payloads(&scene.entries(&root).await, "capsule:escalating"), "escalationId").pop()?.to_owned();
-            let answer = scene.insist("POST", &format!("/v1/escalations/{id}"), Some(json!({"allow": true}))).await;
-            (answer.status == 200).then_some(id)
+            let log = scene.entries(&root).await;
+            let id = field(payloads(&log, "capsule:escalating"), "escalationId").pop()?;
+            scene.insist("POST", &format!("/v1/escalations/{id}"), Some(json!({"allow": true}))).await;
+            let answers = payloads(&log, "capsule:escalation:resolved");
+            answers.iter().any(|answer| answer["escalationId"] == id && answer["allow"] == true).then_some(())
         };
-        let id = until("an escalation to approve", approve).await;
-        let resolves_it =
-            |entry: &Value| entry["payload"]["escalationId"] == id && entry["payload"]["allow"].is_boolean();
-        let log = scene.log_with(&root, "its answer", resolves_it).await;
-        assert_eq!(log.iter().find(|entry| resolves_it(entry)).unwrap()["payload"]["allow"], true);
+        until("an approval to show at the root", approve).await;
     }
 }
 
