@@ -174,10 +174,6 @@ fn reply(content: &str, request: u64) -> Draft {
     Draft { reply_to: Some(request), ..note(content) }
 }
 
-fn within(thread_id: u64, draft: Draft) -> Draft {
-    Draft { thread_id: Some(thread_id), ..draft }
-}
-
 #[track_caller]
 fn assert_refused<T: std::fmt::Debug>(result: Result<T, Fault>, code: Code, reason: &str) {
     let fault = result.unwrap_err();

@@ -1,9 +1,6 @@
-//! Deadlines, and members that ask while they owe an answer.
-
-use fascicle_wire::Kind;
+//! Deadlines, and members that owe each other an answer.
 
 use super::*;
-use crate::rig::{endings, payloads};
 
 /// `lead` asks `bo`, and goes idle.
 async fn asked(rig: &Rig, lead: &Peer, draft: Draft) -> u64 {
