@@ -3,6 +3,7 @@
 
 mod agents;
 mod appends;
+mod attachment;
 mod capsules;
 mod chores;
 mod handover;
@@ -24,6 +25,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 pub use self::agents::Deployment;
+pub(crate) use self::attachment::Attachment;
 pub use self::owner::Operation;
 use crate::access::{Ledger, Tokens};
 use crate::{Caller, Limits, Metrics, Registry, Settings};

@@ -1,4 +1,6 @@
-//! Subagents and Council. A test acts for a member while that member's model waits in a tool.
+//! The corners of subagents and Council that need a say in timing or in the journal. The end-to-end tests have the rest.
+//!
+//! A test acts for a member while that member's model waits in a tool.
 
 mod delivery;
 mod improve;
@@ -170,10 +172,6 @@ fn ask(content: &str, ids: &[&str]) -> Draft {
 
 fn reply(content: &str, request: u64) -> Draft {
     Draft { reply_to: Some(request), ..note(content) }
-}
-
-fn within(thread_id: u64, draft: Draft) -> Draft {
-    Draft { thread_id: Some(thread_id), ..draft }
 }
 
 #[track_caller]
