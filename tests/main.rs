@@ -23,5 +23,6 @@ mod loadtest;
 mod readers;
 mod resume;
 mod serve;
+mod soak;
 mod teams;
 mod views;

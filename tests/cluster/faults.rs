@@ -6,24 +6,7 @@ use fascicle_wire::cluster::Status;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::rig::{Cluster, History, custom, until};
-
-#[derive(Clone, Copy, Debug)]
-enum Fault {
-    Kill,
-    Freeze,
-    Isolate,
-    /// It hears the others, and they do not hear it.
-    Mute,
-    /// It reaches one of the other two.
-    CutOneLink,
-    LossAndDelay,
-    Stop,
-}
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap_or_else(|_| panic!("{name} takes a number")))
-}
+use crate::rig::{Cluster, Fault, History, custom, setting, until};
 
 /// Each fault once, unless `FAULT_ROUNDS` asks for more. `FAULT_SEED` chooses their order and their victims.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -40,27 +23,14 @@ async fn nothing_acknowledged_is_lost_through_any_fault() {
         }
         let fault = faults[round % faults.len()];
         let victim = cluster.owner(random.choice(&history.threads).unwrap()).await;
-        let others = [(victim + 1) % 3, (victim + 2) % 3];
         println!("round {round}: {fault:?} node {}", victim + 1);
-        match fault {
-            Kill => cluster.nodes[victim].kill(),
-            Stop => assert!(cluster.nodes[victim].stop().await.success()),
-            Freeze => cluster.nodes[victim].signal(Signal::STOP),
-            Isolate => cluster.network.isolate(victim),
-            Mute => others.into_iter().for_each(|other| cluster.network.cut(victim, other)),
-            CutOneLink => cluster.network.cut(others[0], victim),
-            LossAndDelay => cluster.network.degrade(0.1, Duration::from_millis(30)),
-        }
+        cluster.inflict(fault, victim).await;
         if matches!(fault, Freeze | Isolate | Mute | CutOneLink) {
             let noticed = |status: &Status| !status.protected;
             cluster.status("the fault to be noticed", noticed).await;
         }
         history.advances().await;
-        match fault {
-            Kill | Stop => cluster.restart(victim).await,
-            Freeze => cluster.nodes[victim].signal(Signal::CONT),
-            _ => cluster.network.heal(),
-        }
+        cluster.mend(fault, victim).await;
         cluster.protected().await;
     }
     cluster.settled().await;

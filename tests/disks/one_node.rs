@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::ledger::Ledger;
 use super::{busy, history_files, largest, segments};
-use crate::rig::{DiskFault, Node, custom, cut_in_half, files_under, flip_a_bit, run, until};
+use crate::rig::{DiskFault, Node, custom, cut_in_half, files_under, flip_a_bit, run, setting, until};
 
 async fn under_load() -> (Node, Ledger) {
     let node = busy(Node::launch()).start().await;
@@ -16,8 +16,7 @@ async fn under_load() -> (Node, Ledger) {
 /// `CRASH_ROUNDS` asks for more.
 async fn crash_again_and_again(crash: fn(&mut Node)) {
     let (mut node, mut ledger) = under_load().await;
-    let rounds = std::env::var("CRASH_ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
-    for round in 0..rounds {
+    for round in 0..setting("CRASH_ROUNDS", 6) {
         // The first rounds end before the first checkpoint.
         ledger.grows_by(fastrand::usize(1..if round < 2 { 40 } else { 600 })).await;
         if round == 3 {

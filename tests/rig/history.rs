@@ -7,145 +7,110 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use fascicle_client::{Client, SubscribeOptions};
+use fascicle_client::Client;
 use fascicle_wire::NewEntry;
-use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::{Answer, Http, Node, custom, seq, until};
+use super::doors::PAUSE;
+use super::{Doors, Followers, Http, Node, custom, seq, until};
 
-/// A frozen node never answers, so a request moves on to the next one.
-const TRY_FOR: Duration = Duration::from_secs(3);
-const PAUSE: Duration = Duration::from_millis(40);
 const PAGE: usize = 50;
+
+/// Each entry's `seq` and mark.
+type Acknowledged = Arc<Mutex<Vec<(u64, String)>>>;
 
 pub struct History {
     pub threads: Vec<String>,
     doors: Doors,
-    records: Vec<Arc<Mutex<Record>>>,
+    acknowledged: Vec<Acknowledged>,
+    followers: Vec<Followers>,
     stop: CancellationToken,
     writers: JoinSet<()>,
-    subscribers: JoinSet<()>,
-}
-
-/// What was seen of one thread.
-#[derive(Default)]
-struct Record {
-    acknowledged: Vec<(u64, String)>,
-    /// Over SSE, and over QUIC.
-    seen: [Vec<Value>; 2],
-}
-
-/// The nodes that requests go to.
-#[derive(Clone)]
-struct Doors(Arc<Mutex<Vec<Http>>>);
-
-impl Doors {
-    fn any(&self) -> Http {
-        fastrand::choice(self.0.lock().unwrap().iter()).unwrap().clone()
-    }
 }
 
 impl History {
     /// Creates threads, each with a writer and a subscriber over HTTP that pick any node for each request, and with one
     /// of each over QUIC.
     pub async fn start(nodes: &[Node], threads: usize) -> Self {
-        let mut history = Self {
-            threads: Vec::new(),
-            doors: Doors(Arc::default()),
-            records: Vec::new(),
-            stop: CancellationToken::new(),
-            writers: JoinSet::new(),
-            subscribers: JoinSet::new(),
-        };
-        history.use_nodes(nodes);
+        Self::start_paced(nodes, threads, PAUSE).await
+    }
+
+    /// Each writer rests at least for `pause` between two writes.
+    pub async fn start_paced(nodes: &[Node], threads: usize, pause: Duration) -> Self {
+        let (doors, stop, writers) = (Doors::of(nodes), CancellationToken::new(), JoinSet::new());
+        let mut history = Self { threads: vec![], doors, acknowledged: vec![], followers: vec![], stop, writers };
         for index in 0..threads {
             let node = &nodes[index % nodes.len()];
-            let thread = node.plain_thread().await;
-            let (record, client) = (Arc::<Mutex<Record>>::default(), node.client().await);
-            let actor = Actor { thread: thread.clone(), record: record.clone(), doors: history.doors.clone() };
-            history.writers.spawn(actor.clone().write_over_http(history.stop.clone()));
-            history.writers.spawn(actor.clone().write_over_quic(client.clone(), history.stop.clone()));
-            history.subscribers.spawn(actor.clone().follow_over_http());
-            history.subscribers.spawn(actor.follow_over_quic(client));
-            history.threads.push(thread);
-            history.records.push(record);
+            let (thread, client) = (node.plain_thread().await, node.client().await);
+            let writer = Writer { thread, acknowledged: Arc::default(), doors: history.doors.clone(), pause };
+            history.followers.push(Followers::start(&history.doors, &client, &writer.thread));
+            history.writers.spawn(writer.clone().over_http(history.stop.clone()));
+            history.writers.spawn(writer.clone().over_quic(client, history.stop.clone()));
+            history.threads.push(writer.thread);
+            history.acknowledged.push(writer.acknowledged);
         }
         history
     }
 
     /// For when nodes have joined or moved.
     pub fn use_nodes(&self, nodes: &[Node]) {
-        *self.doors.0.lock().unwrap() = nodes.iter().map(|node| Http::clone(node)).collect();
+        self.doors.use_nodes(nodes);
     }
 
     /// Waits until every thread has taken writes that began after this call.
     pub async fn advances(&mut self) {
-        let counts = |records: &[Arc<Mutex<Record>>]| -> Vec<_> {
-            records.iter().map(|record| record.lock().unwrap().acknowledged.len()).collect()
-        };
-        let before = counts(&self.records);
+        let before = self.counts();
         until("every thread to take writes", async || {
-            self.pass_on_panics();
+            self.writers.try_join_next().transpose().unwrap();
+            self.followers.iter_mut().for_each(Followers::pass_on_panics);
             // More than its two writers can have had in flight.
-            counts(&self.records).iter().zip(&before).all(|(now, before)| *now > before + 5).then_some(())
+            self.counts().iter().zip(&before).all(|(now, before)| *now > before + 5).then_some(())
         })
         .await;
     }
 
-    /// Ends the run, and checks it against what each of these nodes serves.
-    pub async fn check(mut self, nodes: &[Node]) {
+    /// Ends the run, and checks it against what each of these nodes serves. Gives how many writes were acknowledged.
+    pub async fn check(mut self, nodes: &[Node]) -> usize {
         self.stop.cancel();
         while let Some(writer) = super::within("the writers to end", self.writers.join_next()).await {
             writer.unwrap();
         }
-        for (thread, record) in self.threads.clone().iter().zip(self.records.clone()) {
+        for ((thread, acknowledged), followers) in self.threads.iter().zip(&self.acknowledged).zip(&mut self.followers)
+        {
             // A replica serves a page by itself only if it has entries past it.
             nodes[0].patiently(&format!("/v1/threads/{thread}/entries"), json!(vec![custom(0); PAGE + 1])).await;
             let log = whole_log(&nodes[0], thread).await;
-            until("the subscribers to catch up", async || {
-                self.pass_on_panics();
-                record.lock().unwrap().seen.iter().all(|seen| seen.len() >= log.len()).then_some(())
-            })
-            .await;
             for node in &nodes[1..] {
                 assert!(whole_log(node, thread).await == log, "{} serves another log of {thread}", node.url);
             }
-            if let Err(violation) = record.lock().unwrap().verdict(&log) {
+            if let Err(violation) = verdict(&acknowledged.lock().unwrap(), &log) {
                 panic!("thread {thread}: {violation}");
             }
+            followers.check(thread, &log).await;
         }
+        self.counts().iter().sum()
     }
 
-    fn pass_on_panics(&mut self) {
-        for ended in [self.writers.try_join_next(), self.subscribers.try_join_next()].into_iter().flatten() {
-            ended.unwrap();
-        }
+    fn counts(&self) -> Vec<usize> {
+        self.acknowledged.iter().map(|acknowledged| acknowledged.lock().unwrap().len()).collect()
     }
 }
 
-impl Record {
-    fn verdict(&self, log: &[Value]) -> Result<(), String> {
-        if !log.iter().map(seq).eq(1..=log.len() as u64) {
-            return Err("seq has a gap".into());
-        }
-        let mut stored = HashSet::new();
-        if let Some(twice) = log.iter().filter_map(mark).find(|mark| !stored.insert(*mark)) {
-            return Err(format!("{twice} is stored twice"));
-        }
-        let is_lost = |(seq, written): &&(u64, String)| log.get(*seq as usize - 1).and_then(mark) != Some(written);
-        if let Some((seq, written)) = self.acknowledged.iter().find(is_lost) {
-            return Err(format!("{written} was acknowledged as {seq}, and is not there"));
-        }
-        for seen in &self.seen {
-            if let Some(index) = (0..seen.len()).find(|index| log.get(*index) != Some(&seen[*index])) {
-                return Err(format!("a subscriber saw {} where the log has {:?}", seen[index], log.get(index)));
-            }
-        }
-        Ok(())
+fn verdict(acknowledged: &[(u64, String)], log: &[Value]) -> Result<(), String> {
+    if !log.iter().map(seq).eq(1..=log.len() as u64) {
+        return Err("seq has a gap".into());
+    }
+    let mut stored = HashSet::new();
+    if let Some(twice) = log.iter().filter_map(mark).find(|mark| !stored.insert(*mark)) {
+        return Err(format!("{twice} is stored twice"));
+    }
+    let is_lost = |(seq, written): &&(u64, String)| log.get(*seq as usize - 1).and_then(mark) != Some(written);
+    match acknowledged.iter().find(is_lost) {
+        Some((seq, written)) => Err(format!("{written} was acknowledged as {seq}, and is not there")),
+        None => Ok(()),
     }
 }
 
@@ -167,33 +132,31 @@ async fn whole_log(node: &Http, thread: &str) -> Vec<Value> {
 }
 
 #[derive(Clone)]
-struct Actor {
+struct Writer {
     thread: String,
-    record: Arc<Mutex<Record>>,
+    acknowledged: Acknowledged,
     doors: Doors,
+    pause: Duration,
 }
 
-impl Actor {
-    async fn write_over_http(self, stop: CancellationToken) {
+impl Writer {
+    async fn over_http(self, stop: CancellationToken) {
         let path = format!("/v1/threads/{}/entries", self.thread);
         for written in (0..).map(|number| format!("http-{number}")).take_while(|_| !stop.is_cancelled()) {
             let started = Instant::now();
-            let seq = loop {
-                let request = self.doors.any().with_key(&written).request("POST", &path);
-                if let Some(answer) = attempt(request.json(&json!([custom(&*written)]))).await {
-                    break answer["seq"].as_u64().unwrap();
-                }
-                sleep(PAUSE).await;
-            };
-            if let Some(page) = attempt(self.doors.any().request("GET", &format!("{path}?after={}", seq - 1))).await {
-                assert_eq!(mark(&page["entries"][0]), Some(&*written), "a page lacks an acknowledged entry");
+            let answer = self.doors.insist("POST", &path, Some(&json!([custom(&*written)]))).await;
+            let seq = answer.ok()["seq"].as_u64().unwrap();
+            if let Some(page) =
+                self.doors.attempt(|node| node.request("GET", &format!("{path}?after={}", seq - 1))).await
+            {
+                assert_eq!(mark(&page.ok()["entries"][0]), Some(&*written), "a page lacks an acknowledged entry");
             }
-            self.record.lock().unwrap().acknowledged.push((seq, written));
-            rest(started).await;
+            self.acknowledged.lock().unwrap().push((seq, written));
+            self.rest(started).await;
         }
     }
 
-    async fn write_over_quic(self, client: Client, stop: CancellationToken) {
+    async fn over_quic(self, client: Client, stop: CancellationToken) {
         let mut last = 0;
         for round in (0..).take_while(|_| !stop.is_cancelled()) {
             let started = Instant::now();
@@ -206,56 +169,19 @@ impl Actor {
                 match append.await {
                     Ok(seq) => {
                         assert!(std::mem::replace(&mut last, seq) < seq, "{written} overtook an earlier append");
-                        self.record.lock().unwrap().acknowledged.push((seq, written));
+                        self.acknowledged.lock().unwrap().push((seq, written));
                     }
                     Err(fault) => assert!(fault.code.is_transient(), "{fault}"),
                 }
             }
-            rest(started).await;
+            self.rest(started).await;
         }
     }
 
-    /// Also leaves a healthy stream now and then, to resume on another node.
-    async fn follow_over_http(self) {
-        loop {
-            sleep(PAUSE).await;
-            let after = self.record.lock().unwrap().seen[0].last().map_or(0, seq);
-            let request = self.doors.any().request("GET", &format!("/v1/threads/{}/stream?after={after}", self.thread));
-            let Ok(Ok(response)) = timeout(TRY_FOR, request.send()).await else { continue };
-            assert!([200, 503].contains(&response.status().as_u16()), "{:?}", response.text().await);
-            let mut events = sse_stream::SseStream::from_bytes_stream(response.bytes_stream()).take(200).boxed();
-            while let Ok(Some(Ok(event))) = timeout(TRY_FOR, events.next()).await {
-                if let (Some(_), Some(data)) = (event.id, event.data) {
-                    self.record.lock().unwrap().seen[0].push(serde_json::from_str(&data).unwrap());
-                }
-            }
-        }
+    /// For longer when the nodes are slow, so that it leaves room on a machine that runs other tests.
+    async fn rest(&self, started: Instant) {
+        sleep((started.elapsed() * 2).min(PAUSE * 15).max(self.pause)).await;
     }
-
-    async fn follow_over_quic(self, client: Client) {
-        let mut subscription = loop {
-            match client.subscribe(&self.thread, SubscribeOptions::default()).await {
-                Ok(subscription) => break subscription,
-                Err(fault) => assert!(fault.code.is_transient(), "{fault}"),
-            }
-        };
-        loop {
-            let entry = subscription.next().await.expect("the subscription ended").unwrap();
-            let entry = serde_json::from_str(&serde_json::to_string(&entry).unwrap()).unwrap();
-            self.record.lock().unwrap().seen[1].push(entry);
-        }
-    }
-}
-
-/// A writer rests for longer when the nodes are slow, so that it leaves room on a machine that runs other tests.
-async fn rest(started: Instant) {
-    sleep((started.elapsed() * 2).clamp(PAUSE, PAUSE * 15)).await;
-}
-
-/// `None` for no answer and for a passing refusal.
-async fn attempt(request: reqwest::RequestBuilder) -> Option<Value> {
-    let answer = timeout(TRY_FOR, Answer::try_of(request)).await.ok()?.ok()?;
-    (answer.status != 503).then(|| answer.ok())
 }
 
 #[test]
@@ -263,11 +189,10 @@ fn the_checker_finds_each_kind_of_violation() {
     let log = |marks: &[&str]| -> Vec<_> {
         (1..).zip(marks).map(|(seq, mark)| json!({"time": {"seq": seq}, "payload": {"data": mark}})).collect()
     };
-    let record = Record { acknowledged: vec![(2, "b".into())], seen: [log(&["a"]), Vec::new()] };
-    assert_eq!(record.verdict(&log(&["a", "b"])), Ok(()));
-    let violation = |log: &[Value]| record.verdict(log).unwrap_err();
+    let acknowledged = [(2, "b".into())];
+    assert_eq!(verdict(&acknowledged, &log(&["a", "b"])), Ok(()));
+    let violation = |log: &[Value]| verdict(&acknowledged, log).unwrap_err();
     assert!(violation(&log(&["a"])).contains("is not there"));
     assert!(violation(&log(&["a", "b", "b"])).contains("twice"));
-    assert!(violation(&log(&["x", "b"])).contains("a subscriber saw"));
     assert!(violation(&log(&["a", "b"])[1..]).contains("gap"));
 }

@@ -4,7 +4,10 @@
 
 mod cluster;
 mod disk;
+mod doors;
 mod entries;
+mod faults;
+mod followers;
 mod history;
 mod http;
 mod network;
@@ -15,7 +18,10 @@ use std::time::{Duration, Instant};
 
 pub use self::cluster::{Cluster, shard_of};
 pub use self::disk::{DiskFault, cut_in_half, flip_a_bit};
+pub use self::doors::Doors;
 pub use self::entries::*;
+pub use self::faults::{Fault, setting};
+pub use self::followers::Followers;
 pub use self::history::History;
 pub use self::http::{Answer, Http, Sse, SseEvent};
 pub use self::network::Network;

@@ -12,9 +12,11 @@ use tempfile::TempDir;
 
 use super::{Http, Provider, until, within};
 
-/// The binary under test, with none of the settings or proxies of whoever runs the tests.
+/// The binary under test, with none of the settings or proxies of whoever runs the tests. `FASCICLE_BINARY` names
+/// another, such as a release build.
 pub fn fascicle() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_fascicle"));
+    let mut command =
+        Command::new(std::env::var_os("FASCICLE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_fascicle").into()));
     for (name, _) in std::env::vars_os() {
         let upper = name.to_string_lossy().to_uppercase();
         if upper.starts_with("FASCICLE_") || upper.ends_with("_PROXY") || upper.ends_with("_API_KEY") {
@@ -200,6 +202,10 @@ impl Node {
         self.exited().await
     }
 
+    pub fn is_running(&mut self) -> bool {
+        self.process.try_wait().unwrap().is_none()
+    }
+
     pub async fn exited(&mut self) -> ExitStatus {
         until("the node to exit", async || self.process.try_wait().unwrap()).await
     }
@@ -213,7 +219,7 @@ impl Node {
 
     async fn await_access(&mut self) {
         let access = until("client.json", async || {
-            assert!(self.process.try_wait().unwrap().is_none(), "the node exited");
+            assert!(self.is_running(), "the node exited");
             Client::access(self.data()).ok()
         })
         .await;

@@ -186,6 +186,13 @@ impl Provider {
         self.shared.lock().requests.clone()
     }
 
+    /// Gives how many requests there were since the last call, and lets go of them.
+    pub fn forget_requests(&self) -> usize {
+        let mut shared = self.shared.lock();
+        shared.keys.clear();
+        std::mem::take(&mut shared.requests).len()
+    }
+
     /// The bearer token of each request so far.
     pub fn keys(&self) -> Vec<String> {
         self.shared.lock().keys.clone()
