@@ -73,6 +73,7 @@ impl FromStr for Invitation {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::tests::fuzz::mutate;
 
     fn sample() -> Invitation {
         Invitation { fingerprint: [7; 16], secret: [9; 16], addresses: vec!["10.0.0.1:7421".into(), "[::1]:9".into()] }
@@ -91,6 +92,31 @@ mod tests {
         for end in 5..text.len() {
             assert!(text[..end].parse::<Invitation>().unwrap_err().message.contains("cut short"), "{end}");
         }
+    }
+
+    #[test]
+    fn a_changed_invitation_is_refused_or_reads_the_same() {
+        let (text, mut random) = (sample().to_string(), fastrand::Rng::with_seed(5));
+        for _ in 0..5000 {
+            let changed = String::from_utf8_lossy(&mutate(&mut random, text.as_bytes())).into_owned();
+            assert!(changed.parse::<Invitation>().ok().is_none_or(|read| read == sample()), "{changed}");
+        }
+    }
+
+    /// Behind the checksum. Whoever joins takes the first address for granted.
+    #[test]
+    fn any_content_is_refused_or_has_an_address_and_is_written_back_the_same() {
+        let (mut random, mut read) = (fastrand::Rng::with_seed(6), 0);
+        for _ in 0..5000 {
+            let mut bytes = mutate(&mut random, &[&[7; 32], &b"host:1,[::1]:2"[..]].concat()).to_vec();
+            bytes.extend(checksum(&bytes));
+            let text = format!("fsi1_{}", BASE64.encode(bytes));
+            if let Ok(invitation) = text.parse::<Invitation>() {
+                assert!(!invitation.addresses.is_empty() && invitation.to_string() == text, "{text}");
+                read += 1;
+            }
+        }
+        assert!((500..4500).contains(&read), "{read}");
     }
 
     #[test]

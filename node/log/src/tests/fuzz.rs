@@ -2,19 +2,21 @@
 
 use openraft::EntryPayload;
 use openraft::testing::log_id;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::*;
 use crate::MetaChange;
-use crate::codec::Reader;
+use crate::codec::{Put, Reader};
 use crate::machine::Machine;
 use crate::propose::encoding::{Encoder, claim, part};
 use crate::query::Query;
 use crate::raft::codec::{get_entry, put_entry};
 use crate::raft::{Command, Entry, Membership, TypeConfig};
 use crate::storage::Storage;
+use crate::store::Received;
 use crate::wal::record::{Change, Record};
 
-fn mutate(random: &mut fastrand::Rng, bytes: &[u8]) -> Bytes {
+pub(crate) fn mutate(random: &mut fastrand::Rng, bytes: &[u8]) -> Bytes {
     let mut bytes = bytes.to_vec();
     for _ in 0..random.usize(1..4) {
         let at = random.usize(..bytes.len());
@@ -133,4 +135,18 @@ fn a_malformed_row_is_an_error() {
     let errors =
         threads.iter().flat_map(|thread| queries(thread)).filter(|query| machine.query(query).is_err()).count();
     assert!(errors > 100, "{errors}");
+}
+
+/// As from a peer or a backup, but with the checksums made to fit.
+#[test]
+fn a_changed_snapshot_is_refused_and_leaves_nothing() {
+    let (disk, mut random) = (Disk::new(), fastrand::Rng::with_seed(5));
+    let storage = Storage::open(&disk.options).unwrap();
+    let mut rows = Vec::new();
+    [b"A", b"B", b"C", b"D"].iter().for_each(|key| [*key, b"v"].iter().for_each(|part| rows.put_bytes(*part)));
+    let sealed = |number, body: &[u8]| Ok([body, &xxh3_64_with_seed(body, number).to_le_bytes()].concat().into());
+    let receive = |body: &[u8]| Received::from_chunks(&storage, 0, [sealed(0, body), sealed(1, &[])].into_iter());
+    assert_eq!(receive(&rows).unwrap().position, "v");
+    let refused = (0..60).filter(|_| receive(&mutate(&mut random, &rows)).is_err()).count();
+    assert!(refused > 30 && storage.store.groups().is_empty(), "{refused}");
 }
