@@ -114,10 +114,7 @@ async fn your_own_certificate_is_served_and_a_renewed_one_is_taken_up() {
 async fn one_http2_connection_carries_many_streams() {
     let node = Node::launch().flags(["--http-connections", "1"]).start().await;
     let thread = node.client().await.create_thread(&Default::default()).await.unwrap();
-    let tls = fascicle_quic::pinned::client_config([0; 16], b"h2");
-    let mut http = Http::clone(&node);
-    http.bare =
-        reqwest::Client::builder().no_proxy().tls_backend_preconfigured(tls).http2_prior_knowledge().build().unwrap();
+    let http = node.over_http2();
     let mut streams = Vec::new();
     for _ in 0..20 {
         streams.push(http.stream(&thread, "after=1").await);

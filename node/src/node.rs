@@ -177,6 +177,8 @@ fn log_options(settings: &Settings, dir: &Path, address: SocketAddr, peer_listen
         join: settings.join.clone(),
         tail_budget_bytes: settings.limits.tails_bytes,
         checkpoint_bytes: settings.limits.checkpoint_bytes,
+        scan_every: settings.scan_every,
+        erase_every: settings.erase_every,
         ..Options::new(dir)
     }
 }

@@ -1,8 +1,11 @@
 //! Nodes that join, move, leave and die.
 
+use std::path::PathBuf;
+
 use fascicle_wire::cluster::{Standing, Status};
 use serde_json::json;
 
+use crate::disks::erasure::files_with;
 use crate::rig::{Cluster, History, Node, custom, run, until};
 
 fn replicas(status: &Status) -> Vec<usize> {
@@ -114,8 +117,10 @@ async fn nodes_are_drained_and_removed_down_to_the_last() {
 
     // The first through itself.
     for (index, through) in [(0, 0), (1, 3), (2, 3)] {
+        assert!(!files_with(&cluster.nodes[index], "PRIVATE KEY").is_empty());
         cluster.nodes[through].cli(&["cluster", "remove", &(index + 1).to_string()]).await.ok();
         assert!(!cluster.nodes[index].exited().await.success());
+        assert_eq!(files_with(&cluster.nodes[index], "PRIVATE KEY"), [] as [PathBuf; 0]);
         history.advances().await;
     }
     let last = &cluster.nodes[3];

@@ -1,6 +1,7 @@
 //! Kills, power loss, damage, and disks that fill, hang or fail; and backups.
 
 mod backup;
+pub mod erasure;
 mod ledger;
 mod one_node;
 mod three_nodes;

@@ -121,14 +121,20 @@ async fn a_lone_node_names_the_damage_in_its_raft_log_and_erases_nothing() {
 }
 
 #[tokio::test]
-async fn a_lone_node_refuses_damaged_history_and_serves_the_rest() {
+async fn a_lone_node_names_its_damaged_history_unasked_and_serves_the_rest() {
     let mut node = Node::start().await;
     let (damaged, whole) = (node.thread(json!({})).await, node.thread(json!({})).await);
     node.append(&damaged, "x".repeat(50_000)).await;
     assert!(node.stop().await.success());
-    flip_a_bit(&largest(history_files(&node)));
+    let file = largest(history_files(&node));
+    flip_a_bit(&file);
+    let harmed = std::fs::read(&file).unwrap();
     node.restart().await;
+    let names_it = |text: String| text.contains(file.to_str().unwrap()).then_some(());
+    until("the scan to name the file", async || names_it(node.output())).await;
+    names_it(node.get("/v1/cluster").await.ok()["summary"].to_string()).unwrap();
     node.get(&format!("/v1/threads/{damaged}/entries")).await.refused(500, "damaged");
     assert_eq!(node.append(&whole, 1).await, 2);
     assert_eq!(node.entries(&whole).await.len(), 2);
+    assert!(std::fs::read(&file).unwrap() == harmed);
 }

@@ -1,9 +1,13 @@
 //! Under the history checker, with a ledger's load beside it to bring on checkpoints and purges.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
 use super::backup::{back_up, restored};
 use super::ledger::Ledger;
 use super::{busy, history_files, largest, segments};
-use crate::rig::{Cluster, DiskFault, History, Node, cut_in_half, flip_a_bit, run};
+use crate::rig::{Cluster, DiskFault, History, Launch, Node, cut_in_half, flip_a_bit, run, until};
 
 struct Trial {
     cluster: Cluster,
@@ -13,7 +17,11 @@ struct Trial {
 
 impl Trial {
     async fn start() -> Self {
-        let cluster = Cluster::start_with(3, busy).await;
+        Self::start_with(busy).await
+    }
+
+    async fn start_with(configure: fn(Launch) -> Launch) -> Self {
+        let cluster = Cluster::start_with(3, configure).await;
         let (history, ledger) = (History::start(&cluster.nodes, 2).await, Ledger::open(&cluster.nodes[0]).await);
         let mut trial = Self { cluster, history, ledger };
         trial.load().await;
@@ -31,13 +39,21 @@ impl Trial {
         self.cluster.owner(&self.history.threads[0]).await
     }
 
-    /// Starts a node whose storage is damaged, and waits until it holds its share again under a new id.
+    /// Flips a bit in an entry that nobody is reading. False if no checkpoint has stored it yet.
+    fn harm_history(&self, victim: usize) -> bool {
+        let text = self.ledger.early_text();
+        let flip = |file: &PathBuf| {
+            let at = std::fs::read(file).ok()?.windows(text.len()).position(|found| found == text.as_bytes())?;
+            File::options().write(true).open(file).ok()?.write_all_at(&[text.as_bytes()[0] ^ 4], at as u64).ok()
+        };
+        history_files(&self.cluster.nodes[victim]).iter().filter_map(flip).count() > 0
+    }
+
+    /// Starts a node whose storage is damaged, and waits until a new id has taken the place of its old one.
     async fn rebuild(&mut self, victim: usize) {
         self.cluster.restart(victim).await;
         let is_rebuilt = |status: &fascicle_wire::cluster::Status| {
-            status.protected
-                && status.nodes.iter().map(|node| node.id).filter(|id| *id != victim as u64 + 1).count() == 3
-                && status.nodes.len() == 3
+            status.nodes.len() == 3 && status.nodes.iter().all(|node| node.id != victim as u64 + 1)
         };
         self.cluster.status("the node to be rebuilt", is_rebuilt).await;
         let node = &self.cluster.nodes[victim];
@@ -47,6 +63,7 @@ impl Trial {
     }
 
     async fn check(mut self) {
+        self.cluster.protected().await;
         self.cluster.settled().await;
         self.history.advances().await;
         self.history.check(&self.cluster.nodes).await;
@@ -82,23 +99,38 @@ async fn a_node_whose_raft_log_is_cut_is_rebuilt_from_its_peers() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_node_that_finds_its_history_damaged_stops_and_is_rebuilt() {
+async fn a_node_that_starts_with_damaged_history_stops_unasked_and_is_rebuilt() {
     let mut trial = Trial::start().await;
-    let node = &mut trial.cluster.nodes[1];
-    assert!(node.stop().await.success());
-    let text = trial.ledger.early_text();
-    for file in history_files(node) {
-        let mut bytes = std::fs::read(&file).unwrap();
-        if let Some(at) = bytes.windows(text.len()).position(|found| found == text.as_bytes()) {
-            bytes[at] ^= 4;
-            std::fs::write(file, bytes).unwrap();
-        }
-    }
+    assert!(trial.cluster.nodes[1].stop().await.success());
+    assert!(trial.harm_history(1));
     trial.cluster.restart(1).await;
-    // The reader moves to another node when this one stops.
-    assert_eq!(trial.ledger.audit(&trial.cluster.nodes[1]).await, Ok(()));
     assert!(!trial.cluster.nodes[1].exited().await.success());
     trial.rebuild(1).await;
+    trial.check().await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn two_leaders_whose_history_rots_give_way_and_are_rebuilt_in_turn_while_writes_go_on() {
+    let mut trial = Trial::start_with(|launch| busy(launch).flags(["--scan-every=1s"])).await;
+    for victim in [1, 2] {
+        until("a checkpoint", async || trial.harm_history(victim).then_some(())).await;
+    }
+    let nodes = &mut trial.cluster.nodes;
+    let first = until("one to stop", async || [1, 2].into_iter().find(|victim| !nodes[*victim].is_running())).await;
+    let second = 3 - first;
+    let only_the_whole_one_leads = |status: &fascicle_wire::cluster::Status| {
+        status.summary.contains(&format!("Node {} has damaged history", second + 1))
+            && status.shards.iter().chain([&status.metadata]).all(|group| group.leader == Some(1))
+    };
+    trial.cluster.status("the whole node to lead", only_the_whole_one_leads).await;
+    trial.history.advances().await;
+    // The other is needed for the majority, and gives no reader its damaged copy.
+    assert_eq!(trial.ledger.audit(&trial.cluster.nodes[second]).await, Ok(()));
+    assert!(trial.cluster.nodes[second].is_running());
+
+    trial.rebuild(first).await;
+    assert!(!trial.cluster.nodes[second].exited().await.success());
+    trial.rebuild(second).await;
     trial.check().await;
 }
 

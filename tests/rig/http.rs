@@ -67,6 +67,13 @@ impl Http {
         Self { url: url.into(), token: token.into(), bare, headers: HeaderMap::new() }
     }
 
+    /// Without TLS, so only for a node on loopback.
+    pub fn over_http2(&self) -> Self {
+        let tls = pinned::client_config([0; 16], b"h2");
+        let bare = reqwest::Client::builder().no_proxy().tls_backend_preconfigured(tls).http2_prior_knowledge();
+        Self { bare: bare.build().unwrap(), ..self.clone() }
+    }
+
     pub fn with_token(&self, token: &str) -> Self {
         Self { token: token.into(), ..self.clone() }
     }

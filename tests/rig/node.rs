@@ -157,6 +157,13 @@ impl Node {
         self.process.id()
     }
 
+    /// A line of `/proc/PID/status`, such as `VmRSS`.
+    pub fn memory_kib(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.strip_suffix("kB"));
+        line.unwrap().trim().parse().unwrap()
+    }
+
     /// All that the node has printed, over all its starts.
     pub fn output(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.launch.root().join("output")).unwrap_or_default()).into()
@@ -219,8 +226,10 @@ impl Node {
 
     async fn await_access(&mut self) {
         let access = until("client.json", async || {
-            assert!(self.is_running(), "the node exited");
-            Client::access(self.data()).ok()
+            // A node that finds damage exits soon after it has begun to serve.
+            let (is_running, access) = (self.is_running(), Client::access(self.data()).ok());
+            assert!(is_running || access.is_some(), "the node exited");
+            access
         })
         .await;
         self.http = Some(Http::new(&access.http, &access.token));

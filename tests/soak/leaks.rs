@@ -34,9 +34,7 @@ impl Leaks {
 
     /// Called before each fault, while the processes of a node that is about to die can still be told from others.
     pub fn observe(&mut self, nodes: &[Node]) {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.elder)).unwrap();
-        let anonymous = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
-        self.memory_kib.push(anonymous.unwrap().trim().parse().unwrap());
+        self.memory_kib.push(nodes[ELDER].memory_kib("RssAnon"));
         self.started.extend(descendants(nodes, &processes()));
     }
 

@@ -48,13 +48,17 @@ impl Workspaces {
 
     /// The threads that have a folder here. Copies that were set aside are not among them.
     pub fn threads(&self) -> Vec<String> {
-        let owner = |entry: fs::DirEntry| {
-            fs::read_to_string(entry.path().join(OWNER_FILE)).ok().filter(|id| self.folder(id) == entry.path())
-        };
+        let in_use = self.folders().into_iter().filter(|(thread, folder)| self.folder(thread) == *folder);
+        in_use.map(|(thread, _)| thread).collect()
+    }
+
+    /// Every folder here with its thread, also the copies that were set aside.
+    pub fn folders(&self) -> Vec<(String, PathBuf)> {
+        let owner = |entry: fs::DirEntry| Some((fs::read_to_string(entry.path().join(OWNER_FILE)).ok()?, entry.path()));
         fs::read_dir(&self.0).into_iter().flatten().flatten().filter_map(owner).collect()
     }
 
-    /// Those of them that could still move to another node.
+    /// Those of [`Self::threads`] that could still move to another node.
     pub fn movable(&self) -> Vec<String> {
         self.threads().into_iter().filter(|thread| !self.folder(thread).join(STAYS_FILE).exists()).collect()
     }
@@ -65,6 +69,11 @@ impl Workspaces {
 
     pub async fn remove(&self, thread: &str) {
         remove(self.folder(thread)).await;
+    }
+
+    /// Takes one of [`Self::folders`].
+    pub async fn remove_folder(folder: PathBuf) {
+        remove(folder).await;
     }
 
     /// Keeps a copy that is out of date, under a name that nothing uses.

@@ -1,6 +1,6 @@
 //! The upkeep that bounds memory, the time to start, and the Raft log: checkpoint, purge, compact.
 //!
-//! It goes by size and never by the clock, so an idle node does nothing.
+//! It goes by size and never by the clock, so it gives an idle node nothing to do.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use tokio::task::spawn_blocking;
 use crate::group::Group;
 use crate::health::{is_damage, is_full_disk};
 use crate::local::Local;
+use crate::raft::SnapshotMeta;
 use crate::storage::Storage;
 
 /// How much of the Raft log a group with other members keeps for them, in checkpoints.
@@ -19,7 +20,7 @@ const KEPT_ENTRIES: usize = 20_000;
 /// How many times as much it keeps while it sends a snapshot.
 const TRANSFER_FACTOR: u64 = 16;
 /// A group that takes longer to answer is left for the next round.
-const STEP_DEADLINE: Duration = Duration::from_secs(30);
+pub(crate) const STEP_DEADLINE: Duration = Duration::from_secs(30);
 /// Between rounds that free nothing, as when a group has stopped.
 const PAUSE: Duration = Duration::from_millis(10);
 
@@ -58,14 +59,21 @@ pub(crate) async fn run(local: Arc<Local>) {
     tokio::join!(checkpoints, compactions);
 }
 
+/// Stores all that the group has applied, and gives how far that is. `None` if that is nothing, or the group stopped.
+pub(crate) async fn checkpoint(group: &Group) -> Option<SnapshotMeta> {
+    // Raft ignores a trigger while it builds a snapshot, so the second of two callers would wait in vain.
+    let _turn = group.checkpointing.lock().await;
+    let applied = group.machine.applied();
+    let last = applied.last_log_id?;
+    group.raft.trigger().snapshot().await.ok()?;
+    group.raft.wait(None).metrics(|now| now.snapshot >= Some(last), "checkpoint").await.ok()?;
+    Some(applied)
+}
+
 /// `None` if the group stopped meanwhile.
 async fn checkpoint_and_purge(group: &Group, storage: &Storage) -> Option<()> {
-    let (raft, applied) = (&group.raft, group.machine.applied());
-    let last = applied.last_log_id?;
-    raft.trigger().snapshot().await.ok()?;
-    raft.wait(None).metrics(|now| now.snapshot >= Some(last), "checkpoint").await.ok()?;
-
-    let mut through = last.index;
+    let (raft, applied) = (&group.raft, checkpoint(group).await?);
+    let mut through = applied.last_log_id?.index;
     if applied.last_membership.nodes().count() > 1 {
         let factor = if group.machine.is_pinned() { TRANSFER_FACTOR } else { 1 };
         let position = storage.wal.end().saturating_sub(factor * KEPT_CHECKPOINTS * storage.checkpoint_bytes);

@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use crate::health::{OpenError, at, damage};
 use crate::store::Store;
@@ -64,6 +65,15 @@ impl Folder {
 
     pub fn noted_damage(&self) -> Option<String> {
         fs::read_to_string(self.log().join("damaged")).ok()
+    }
+
+    /// When the last whole sweep for deleted threads began, or else when the folder was made.
+    pub fn last_sweep(&self) -> io::Result<SystemTime> {
+        fs::metadata(self.log().join("swept")).or_else(|_| fs::metadata(self.dir.join("format")))?.modified()
+    }
+
+    pub fn note_sweep(&self, began: SystemTime) -> io::Result<()> {
+        File::create(self.log().join("swept"))?.set_modified(began)
     }
 
     /// Moves the log, and these files that belong with it, into the folder `name`. An empty log takes its place.

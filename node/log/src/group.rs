@@ -25,6 +25,7 @@ pub struct Group {
     pub id: GroupId,
     pub raft: Raft,
     pub(crate) machine: Arc<Machine>,
+    pub(crate) checkpointing: tokio::sync::Mutex<()>,
     runtime: Handle,
     /// The term of this node's last claim. With it, everything that was acknowledged before is applied.
     claimed_term: AtomicU64,
@@ -33,7 +34,8 @@ pub struct Group {
 
 impl Group {
     pub(crate) fn new(id: GroupId, raft: Raft, machine: Arc<Machine>) -> Self {
-        Self { id, raft, machine, runtime: Handle::current(), claimed_term: u64::MAX.into(), stopping: false.into() }
+        let (checkpointing, runtime) = (Default::default(), Handle::current());
+        Self { id, raft, machine, checkpointing, runtime, claimed_term: u64::MAX.into(), stopping: false.into() }
     }
 
     /// Runs until the group stops.

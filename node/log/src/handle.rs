@@ -15,7 +15,7 @@ use crate::propose::now_ms;
 use crate::query::{Answer, Query};
 use crate::raft::ShardId;
 use crate::tail::Watch;
-use crate::{MetaChange, OpenError, Options, ids};
+use crate::{MetaChange, OpenError, Options, erase, ids, scan};
 
 /// The replicated log, the same on one node or many. Every read sees all that was acknowledged before it was called.
 #[derive(Clone)]
@@ -58,6 +58,8 @@ impl Log {
         if let Some(rebuild) = rebuild {
             rebuild.finish(&cluster);
         }
+        local.spawn_vital(scan::run(local.clone(), options.scan_every));
+        local.spawn_vital(erase::run(local.clone(), options.erase_every));
         Ok(Self { local, cluster, _running })
     }
 

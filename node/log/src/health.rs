@@ -57,6 +57,8 @@ pub(crate) fn at(place: impl Display) -> impl FnOnce(io::Error) -> io::Error {
 #[derive(Default)]
 pub(crate) struct Health {
     failure: watch::Sender<Option<String>>,
+    /// The first damage that was found in history, which the node can live with.
+    damage: watch::Sender<Option<String>>,
     /// How many writers wait for room on the disk.
     waiting_for_room: AtomicUsize,
     stopping: AtomicBool,
@@ -66,7 +68,7 @@ impl Health {
     /// Stops the node. The first reason is kept.
     pub fn fail(&self, reason: impl Display) {
         if !self.is_stopping() {
-            self.failure.send_if_modified(|failure| failure.is_none() && failure.replace(reason.to_string()).is_none());
+            keep_first(&self.failure, reason);
         }
     }
 
@@ -75,9 +77,19 @@ impl Health {
     }
 
     pub async fn failure(&self) -> String {
-        let mut failure = self.failure.subscribe();
-        let reason = failure.wait_for(Option::is_some).await.expect("`self` holds the sender");
-        reason.clone().unwrap_or_default()
+        first(&self.failure).await
+    }
+
+    pub fn note_damage(&self, what: impl Display) {
+        keep_first(&self.damage, what);
+    }
+
+    pub fn damage(&self) -> Option<String> {
+        self.damage.borrow().clone()
+    }
+
+    pub async fn await_damage(&self) -> String {
+        first(&self.damage).await
     }
 
     #[inline]
@@ -114,4 +126,14 @@ impl Health {
             }
         }
     }
+}
+
+fn keep_first(slot: &watch::Sender<Option<String>>, text: impl Display) {
+    slot.send_if_modified(|kept| kept.is_none() && kept.replace(text.to_string()).is_none());
+}
+
+async fn first(slot: &watch::Sender<Option<String>>) -> String {
+    let mut changes = slot.subscribe();
+    let text = changes.wait_for(Option::is_some).await.expect("`slot` is the sender");
+    text.clone().unwrap_or_default()
 }

@@ -11,6 +11,7 @@
 mod checkpoints;
 pub mod cluster;
 mod codec;
+mod erase;
 mod folder;
 mod group;
 mod handle;
@@ -25,11 +26,13 @@ mod peer;
 mod propose;
 mod query;
 mod raft;
+mod scan;
 mod storage;
 mod store;
 pub mod tail;
 #[cfg(test)]
 mod tests;
+mod throttle;
 mod wal;
 
 pub use self::cluster::{Backup, restore};

@@ -2,6 +2,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+const DAY: Duration = Duration::from_secs(86_400);
+
 /// How a [`Log`](crate::Log) is opened.
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -25,6 +27,10 @@ pub struct Options {
     /// How much gathers in memory before a checkpoint, which is also about the most that a start replays. Under full
     /// load, up to twice as much is held.
     pub checkpoint_bytes: u64,
+    /// The time between two scans of stored history for damage.
+    pub scan_every: Duration,
+    /// How often the bytes of deleted threads are swept from the disk.
+    pub erase_every: Duration,
 }
 
 impl Options {
@@ -40,6 +46,8 @@ impl Options {
             join: None,
             tail_budget_bytes: 128 << 20,
             checkpoint_bytes: 64 << 20,
+            scan_every: DAY,
+            erase_every: DAY,
         }
     }
 }

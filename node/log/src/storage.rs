@@ -63,14 +63,20 @@ impl Storage {
         if !is_damage(error) {
             return self.health.fail(format_args!("storage failed: {error}"));
         }
+        let what = error.to_string();
+        self.damage.get_or_init(|| what.clone());
         // Without peers the note would only keep the undamaged threads from being read.
-        if self.has_peers()
-            && let Err(error) = self.folder.note_damage(&error.to_string())
-        {
+        if self.has_peers() { self.stop_for_rebuild(what) } else { self.health.fail(OpenError::Damaged(what)) }
+    }
+
+    /// Stops the node, and tells its next start to set the log aside.
+    pub fn stop_for_rebuild(&self, what: String) {
+        if let Err(error) = self.folder.note_damage(&what) {
             tracing::error!("cannot note the damage for the next start: {error}");
         }
-        self.damage.get_or_init(|| error.to_string());
-        self.health.fail(OpenError::Damaged(error.to_string()));
+        self.health.fail(format_args!(
+            "the stored data is damaged: {what}; start this node again, and it is rebuilt from its peers"
+        ));
     }
 
     /// Why a group's Raft did not start. openraft keeps only the text of an error, not its kind.
@@ -79,15 +85,17 @@ impl Storage {
         self.damage.get().cloned().map_or_else(other, OpenError::Damaged)
     }
 
-    /// Reports an error that a replica can get past. It stops for damage all the same if its peers can rebuild it.
+    /// Reports an error that a replica can get past. For damage, a node that has peers then gives way to them.
     pub fn report(&self, error: &io::Error) {
-        tracing::error!("{error}");
-        if is_damage(error) && self.has_peers() {
-            self.fail(error);
+        if is_damage(error) {
+            tracing::error!("the stored data is damaged: {error}");
+            self.health.note_damage(error);
+        } else {
+            tracing::error!("{error}");
         }
     }
 
-    fn has_peers(&self) -> bool {
+    pub fn has_peers(&self) -> bool {
         self.meta.has_other_voters()
     }
 

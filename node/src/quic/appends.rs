@@ -49,7 +49,7 @@ impl Appends {
         let batch = match caller
             .may_send(&thread)
             .and_then(|()| caller.count_request().map_err(|(fault, _)| fault))
-            .and_then(|()| Batch::admit(&body, now_ms, context.service.limits().entry_bytes))
+            .and_then(|()| context.service.limits().admit(&body, now_ms))
         {
             Ok(batch) => batch,
             Err(fault) => return ticket.fail(fault),

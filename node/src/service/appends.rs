@@ -49,7 +49,7 @@ impl Service {
         request: Option<RequestId>,
     ) -> Result<u64, Fault> {
         caller.may_send(thread)?;
-        let batch = Batch::admit(Batch::encode(&entries, 0)?.bytes(), now_ms(), self.limits().entry_bytes)?;
+        let batch = self.limits().admit(Batch::encode(&entries, 0)?.bytes(), now_ms())?;
         drop(entries);
         let info = self.thread(thread).await?;
         owner::patiently(request.is_some(), || answer(|done| self.append(&info, batch.clone(), request.clone(), done)))

@@ -24,6 +24,7 @@ impl Service {
         chores.spawn(self.clone().follow_metadata());
         chores.spawn(self.clone().keep_tidy());
         chores.spawn(self.clone().hand_over_workspaces());
+        chores.spawn(self.clone().remove_leftover_workspaces());
         chores.spawn(self.clone().report_sandbox());
         chores
     }

@@ -8,6 +8,7 @@ mod chores;
 mod handover;
 mod host;
 mod journal;
+mod leftovers;
 mod owner;
 mod reload;
 mod threads;

@@ -26,6 +26,7 @@ impl Service {
         request: Option<RequestId>,
     ) -> Result<String, Fault> {
         self.check_create(caller, wish)?;
+        self.limits().check_depth(wish)?;
         self.create_for(caller, wish, request).await
     }
 
@@ -127,6 +128,7 @@ impl Service {
         control: Control,
         request: Option<RequestId>,
     ) -> Result<Outcome, Fault> {
+        self.limits().check_depth(&control)?;
         match control {
             Control::Delete => self.delete(thread, request).await,
             Control::Close => self.close(thread, request).await,

@@ -1,5 +1,6 @@
 //! What an operator can set. Each setting is declared once, and is a flag, a `FASCICLE_*` variable and a TOML key.
 
+mod depth;
 mod file;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use fascicle_capsule::Sandbox;
+use fascicle_wire::json::MAX_DEPTH;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
@@ -83,6 +85,18 @@ pub struct Settings {
     #[serde(deserialize_with = "duration")]
     pub retain_idle: Option<Duration>,
 
+    /// How often the bytes of deleted threads are erased from the disk. It copies each shard that had a deletion
+    #[arg(long, env = "FASCICLE_ERASE_EVERY", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(default_value = "24h", help_heading = "Storage")]
+    #[serde(deserialize_with = "duration")]
+    pub erase_every: Duration,
+
+    /// The time between two scans of stored history for damage. The first follows each start
+    #[arg(long, env = "FASCICLE_SCAN_EVERY", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(default_value = "24h", help_heading = "Storage")]
+    #[serde(deserialize_with = "duration")]
+    pub scan_every: Duration,
+
     /// Which messages go to stderr: error, warn, info, debug, or a filter such as warn,fascicle=debug
     #[arg(long, env = "FASCICLE_LOG", value_name = "FILTER", default_value_t = Settings::default().log)]
     #[arg(help_heading = "Logs")]
@@ -117,6 +131,10 @@ pub struct Limits {
     /// The largest entry, as it is stored
     #[arg(long, env = "FASCICLE_ENTRY_BYTES", value_name = "N", default_value_t = Limits::default().entry_bytes)]
     pub entry_bytes: usize,
+
+    /// How deeply the free-form JSON in an entry, a message or a context may nest. 128 is also the most
+    #[arg(long, env = "FASCICLE_JSON_DEPTH", value_name = "N", default_value_t = Limits::default().json_depth)]
+    pub json_depth: usize,
 
     /// The longest id, name or group of a thread
     #[arg(long, env = "FASCICLE_THREAD_ID_BYTES", value_name = "N")]
@@ -156,6 +174,7 @@ pub struct Limits {
 
 impl Default for Settings {
     fn default() -> Self {
+        let log = fascicle_log::Options::new("");
         Self {
             data: None,
             listen: (Ipv4Addr::LOCALHOST, DEFAULT_PORT).into(),
@@ -172,6 +191,8 @@ impl Default for Settings {
             cors_origin: Vec::new(),
             retain_closed: None,
             retain_idle: None,
+            erase_every: log.erase_every,
+            scan_every: log.scan_every,
             // openraft warns of races that are routine for it.
             log: "warn,fascicle=info,openraft=error".into(),
             log_format: LogFormat::default(),
@@ -186,6 +207,7 @@ impl Default for Limits {
         Self {
             request_bytes: 32 << 20,
             entry_bytes: 16 << 20,
+            json_depth: MAX_DEPTH,
             thread_id_bytes: 200,
             command_s: 300,
             bodies_bytes: 256 << 20,
@@ -210,6 +232,7 @@ impl Settings {
             ("shards", self.shards.into(), 1, 256),
             ("request-bytes", limits.request_bytes as u64, 1024, 512 << 20),
             ("entry-bytes", limits.entry_bytes as u64, 512, 256 << 20),
+            ("json-depth", limits.json_depth as u64, 1, MAX_DEPTH as u64),
             ("thread-id-bytes", limits.thread_id_bytes as u64, 64, 255),
             ("bodies-bytes", limits.bodies_bytes as u64, limits.request_bytes as u64, 1 << 40),
             ("http-connections", limits.http_connections as u64, 1, 1 << 24),
@@ -225,6 +248,9 @@ impl Settings {
             let is_sound = time.is_none_or(|time| time >= Duration::from_secs(1));
             anyhow::ensure!(is_sound, "--{name} must be at least 1s; leave it out to keep threads for ever");
         }
+        for (name, time) in [("erase-every", self.erase_every), ("scan-every", self.scan_every)] {
+            anyhow::ensure!(time >= Duration::from_secs(1), "--{name} must be at least 1s");
+        }
         anyhow::ensure!(self.tls_cert.is_some() == self.tls_key.is_some(), "give both --tls-cert and --tls-key");
         Ok(())
     }
@@ -237,6 +263,6 @@ pub(crate) fn data_dir(given: Option<PathBuf>) -> anyhow::Result<PathBuf> {
         .ok_or_else(|| anyhow::anyhow!("this user has no home folder; name a data folder with --data DIR"))
 }
 
-fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
-    humantime::parse_duration(&String::deserialize(deserializer)?).map(Some).map_err(D::Error::custom)
+fn duration<'de, D: Deserializer<'de>, T: From<Duration>>(deserializer: D) -> Result<T, D::Error> {
+    humantime::parse_duration(&String::deserialize(deserializer)?).map(T::from).map_err(D::Error::custom)
 }

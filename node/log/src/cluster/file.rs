@@ -52,6 +52,15 @@ pub(super) fn save(path: &Path, content: &impl Serialize) -> Result<(), Fault> {
     write().map_err(|error| Fault::internal(format_args!("cannot write {}: {error}", path.display())))
 }
 
+/// [`save`], after which the blocks of the earlier content are overwritten too.
+pub(super) fn save_and_overwrite(path: &Path, content: &impl Serialize) -> Result<(), Fault> {
+    let failed = |error| Fault::internal(format_args!("cannot overwrite {}: {error}", path.display()));
+    let mut old = File::options().write(true).open(path).map_err(failed)?;
+    save(path, content)?;
+    let length = old.metadata().map_err(failed)?.len();
+    old.write_all(&vec![0; length as usize]).and_then(|()| old.sync_all()).map_err(failed)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -20,7 +20,7 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use serde::{Deserialize, Serialize};
 
-use super::file;
+use super::{file, rebuild};
 
 pub(super) const FILE: &str = "identity.json";
 const DAY: Duration = Duration::from_secs(86_400);
@@ -160,6 +160,30 @@ impl Credentials {
 
     pub(super) fn save(&self, dir: &Path) -> Result<(), Fault> {
         file::save(&dir.join(FILE), self)
+    }
+
+    /// Erases the keys in the folder of a node that is no member any more, and in what a rebuild set aside there.
+    pub(super) fn erase_keys(dir: &Path) {
+        let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
+        let set_aside = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(rebuild::SET_ASIDE));
+        for dir in set_aside.map(|entry| entry.path()).chain([dir.to_owned()]) {
+            if let Err(fault) = Self::blank_keys(&dir) {
+                tracing::error!("the cluster's key is still in this removed node's folder; delete the folder: {fault}");
+            }
+        }
+    }
+
+    /// The id stays, so that a later start can say why it is refused.
+    fn blank_keys(dir: &Path) -> Result<(), Fault> {
+        let Some(mut credentials) = Self::load(dir)?.filter(|credentials| !credentials.are_erased()) else {
+            return Ok(());
+        };
+        (credentials.key, credentials.authority.key) = Default::default();
+        file::save_and_overwrite(&dir.join(FILE), &credentials)
+    }
+
+    pub(super) fn are_erased(&self) -> bool {
+        self.key.is_empty()
     }
 
     fn certify(

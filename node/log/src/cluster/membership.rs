@@ -10,6 +10,7 @@ use fascicle_wire::{Code, Fault};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::identity::Credentials;
 use super::invitation::{Invitation, secret_digest};
 use super::start::{Admission, is_loopback};
 use super::{Cluster, Roster};
@@ -175,6 +176,8 @@ impl Cluster {
                 tracing::warn!("{fault}");
             }
             if roster.present().all(|(node, _)| node != self.me) {
+                let dir = self.dir.clone();
+                tokio::task::spawn_blocking(move || Credentials::erase_keys(&dir)).await.ok();
                 return self.local.storage.health.fail(peer::removed(self.me));
             }
             before = roster;

@@ -27,6 +27,7 @@ mod replica;
 mod reports;
 mod request;
 mod restore;
+mod retire;
 mod roster;
 mod route;
 mod serve;
@@ -87,6 +88,8 @@ pub(crate) struct Cluster {
     quiet_waits: Mutex<BTreeMap<GroupId, (tokio::time::Instant, tokio::time::Instant)>>,
     /// Set when the handover of a shutdown begins.
     stopping: AtomicBool,
+    /// Set while it asks whether it may stop for damage, and once it does.
+    retiring: AtomicBool,
     stopped: CancellationToken,
 }
 
@@ -114,7 +117,9 @@ impl Cluster {
 
     fn is_unfit(&self) -> bool {
         let storage = &self.local.storage;
-        self.stopping.load(Relaxed) || storage.health.is_disk_full() || storage.wal.syncing_for() > DISK_HANGS_AFTER
+        let is_damaged = storage.health.damage().is_some() && !self.others().is_empty();
+        let disk_fails = is_damaged || storage.health.is_disk_full() || storage.wal.syncing_for() > DISK_HANGS_AFTER;
+        self.stopping.load(Relaxed) || disk_fails
     }
 
     fn groups(&self) -> impl Iterator<Item = GroupId> + use<> {

@@ -43,6 +43,7 @@ impl Cluster {
             services: Default::default(),
             quiet_waits: Default::default(),
             stopping: false.into(),
+            retiring: false.into(),
             stopped: Default::default(),
             identity,
             addresses,
@@ -111,6 +112,7 @@ impl Cluster {
         self.spawn_vital(Self::announce);
         self.spawn_vital(Self::tidy);
         self.spawn_vital(Self::reconcile);
+        self.spawn_vital(Self::retire_if_damaged);
         (0..self.shards).for_each(|shard| self.spawn_vital(|cluster| cluster.send_forwarded(shard)));
     }
 

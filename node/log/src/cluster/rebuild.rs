@@ -25,6 +25,8 @@ use crate::{NodeId, OpenError, Options};
 
 /// It exists from before anything is moved until the old id is retired.
 const FILE: &str = "rebuild.json";
+/// With the old id, the folder that keeps the damaged files.
+pub(super) const SET_ASIDE: &str = "damaged-node-";
 /// The other members may be starting too, as after a power loss.
 const INVITED_WITHIN: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_millis(200);
@@ -58,7 +60,7 @@ impl Rebuild {
                 OpenError::Damaged(format!("{what}; the other nodes cannot rebuild this one now ({fault})"))
             })?;
             file::save(&dir.join(FILE), &rebuild)?;
-            let aside = format!("damaged-node-{}", rebuild.old);
+            let aside = format!("{SET_ASIDE}{}", rebuild.old);
             folder.set_aside(&aside, &[identity::FILE, roster::FILE, replica::FLOORS_FILE])?;
             tracing::error!(
                 "the stored data is damaged: {what}. This node is being rebuilt from its peers under a new id; once \

@@ -164,7 +164,6 @@ impl Cluster {
         let _sealed = queue.seal(HANDOVER_WITHIN / 2).await;
         replica.raft.trigger().transfer_leader(heir).await.map_err(Fault::unavailable)?;
         let mut changed = self.reports.changed.subscribe();
-        // Not `wait_for`: it holds the channel's lock around its test, and reports take the two locks in the other order.
         let succeeded =
             async { while self.owner(id).is_none_or(|owner| owner == self.me) && changed.changed().await.is_ok() {} };
         let late = |_| Fault::unavailable(format_args!("node {heir} did not take {} over", group_name(id)));

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use fascicle_wire::Fault;
@@ -23,7 +24,7 @@ use crate::raft::{GroupId, LogId, NodeId};
 /// A replica is caught up if it has answered within this time, and has all that was committed before that.
 const CAUGHT_UP_WITHIN: Duration = SILENCE;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Report {
     /// The sender's start, and a count within it, since reports can overtake one another.
     serial: (u64, u64),
@@ -32,8 +33,13 @@ pub(super) struct Report {
     /// For a node that was last seen with an older one.
     roster: Option<Roster>,
     pub led: BTreeMap<GroupId, Led>,
-    /// It is stopping, or its disk is full or hangs.
+    /// It is stopping, or its disk is full, hangs or is damaged.
     pub is_unfit: bool,
+    /// What it has found damaged in its history.
+    pub damage: Option<String>,
+    /// It is about to stop for that.
+    #[serde(default)]
+    pub is_retiring: bool,
     pub elections: u64,
     pub feeds: usize,
 }
@@ -94,7 +100,7 @@ impl Reports {
     }
 
     fn keep(&self, node: NodeId, report: Report) {
-        let state = &mut *self.state.lock();
+        let mut state = self.state.lock();
         let known = state.latest.get(&node);
         if known.is_some_and(|known| known.serial.0 == report.serial.0 && known.serial.1 > report.serial.1) {
             return;
@@ -108,6 +114,8 @@ impl Reports {
             }
         }
         state.latest.insert(node, Arc::new(report));
+        // Before the channel's lock is taken: whoever waits on the channel may hold that while it reads the reports.
+        drop(state);
         if is_news {
             self.changed.send_replace(());
         }
@@ -141,6 +149,8 @@ impl Cluster {
             roster: None,
             led: self.groups().filter_map(|group| Some((group, self.describe(group)?))).collect(),
             is_unfit: self.is_unfit(),
+            damage: self.local.storage.health.damage(),
+            is_retiring: self.retiring.load(SeqCst),
             elections: self.elections.count(),
             feeds: self.feeds.count(),
         };
@@ -209,5 +219,24 @@ impl Cluster {
                 joint,
             },
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As `wait_for` does. A handover that waited for its heir in that way would otherwise never end.
+    #[test]
+    fn a_report_that_arrives_never_blocks_one_who_reads_the_reports_under_the_channels_lock() {
+        let reports = Reports::new();
+        std::thread::scope(|scope| {
+            let _waiting = reports.changed.borrow();
+            scope.spawn(|| reports.keep(2, Report::default()));
+            let read = || reports.state.try_lock_for(Duration::from_secs(60)).expect("a deadlock").latest.len();
+            while read() == 0 {
+                std::thread::yield_now();
+            }
+        });
     }
 }

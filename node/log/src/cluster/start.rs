@@ -47,6 +47,7 @@ impl Footing {
         let socket = bind(dir, options.peer_listen)?;
         let (addresses, host) = advertised(options, socket.local_addr().map_err(Fault::internal)?)?;
         let credentials = match (stored, &invitation) {
+            (Some(credentials), _) if credentials.are_erased() => return Err(peer::removed(credentials.node)),
             (Some(credentials), _) => credentials,
             (None, _) if has_data => return Err(incomplete(dir, identity::FILE)),
             (None, None) if !(1..=MAX_SHARDS).contains(&options.shards) => {
@@ -88,6 +89,7 @@ impl Footing {
             roster.insert(me, identity.key_digest(), addresses.clone());
         }
         if roster.present().all(|(node, _)| node != me) {
+            Credentials::erase_keys(dir);
             return Err(peer::removed(me));
         }
         let is_newcomer = dir.join(APPLICANT_FILE).exists();

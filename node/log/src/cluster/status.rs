@@ -40,7 +40,11 @@ impl Cluster {
             && survey.steps().is_empty()
             && !groups.iter().any(|group| group.behind.iter().any(is_catching_up))
             && nodes.iter().all(|node| node.standing != Standing::Leaving);
-        let (protected, summary) = summarise(&nodes, &groups);
+        let (protected, mut summary) = summarise(&nodes, &groups);
+        for node in nodes.iter().filter(|node| node.live) {
+            let damage = self.reports.of(node.id).and_then(|report| report.damage.clone());
+            summary.extend(damage.map(|what| format!(" Node {} has damaged history: {what}.", node.id)));
+        }
         Status {
             cluster: self.identity.cluster_id(),
             node: self.me,

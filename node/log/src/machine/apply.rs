@@ -216,6 +216,7 @@ impl State {
             }
             thread.name_key().into_iter().chain([keys::thread(id)]).for_each(|key| rows.set(key, None));
             rows.put(keys::deleted(id), Vec::new());
+            rows.put(keys::UNERASED.to_vec(), Vec::new());
             record_receipts(context, write, thread.head, thread.head, rows, &mut self.producers)?;
             if let Some(tail) = thread.tail(id, &context.storage.tails) {
                 tail.fail(gone(id));

@@ -7,6 +7,7 @@ mod checkpoint;
 mod history;
 mod read;
 mod receipts;
+mod rewrite;
 mod thread;
 
 use std::io;

@@ -33,8 +33,8 @@ impl Machine {
             Stop::Refused(fault) => fault,
             Stop::Storage(error) => {
                 self.storage.report(&error);
-                // A node that stops for it leaves the shard to a replica that is whole.
-                let code = if self.storage.health.has_failed() { Code::Unavailable } else { Code::Internal };
+                // A node that has peers leaves the shard to a replica that is whole.
+                let code = if self.storage.has_peers() { Code::Unavailable } else { Code::Internal };
                 if is_damage(&error) { Fault::new(code, OpenError::from(error)) } else { Fault::new(code, error) }
             }
         })

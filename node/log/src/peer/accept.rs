@@ -109,8 +109,8 @@ pub(crate) fn removed(node: NodeId) -> Fault {
     Fault::new(
         Code::Gone,
         format_args!(
-            "node {node} was removed from its cluster. Its data is left as it was; to join again, start from an empty \
-             folder with a new invitation"
+            "node {node} was removed from its cluster. Delete its folder, which still holds secrets; to join again, \
+             start from an empty folder with a new invitation"
         ),
     )
 }

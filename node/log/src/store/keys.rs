@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `A` | how far the Raft log is applied |
 //! | `D` thread | nothing: the thread was deleted |
+//! | `E` | nothing: these files may still hold the bytes of a deleted thread |
 //! | `H` thread `C` span | a chunk of records |
 //! | `H` thread `I` invocation, span | nothing: that chunk has entries of the invocation |
 //! | `H` thread `O` span | the chunk's outline: its entries that are not deltas |
@@ -24,6 +25,7 @@ use crate::codec::Reader;
 pub type Key = Vec<u8>;
 
 pub const POSITION: &[u8] = b"A";
+pub const UNERASED: &[u8] = b"E";
 pub const IDEMPOTENCY: &[u8] = b"K";
 pub const META: &[u8] = b"M";
 pub const PRODUCERS: &[u8] = b"P";

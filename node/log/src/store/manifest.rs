@@ -3,6 +3,7 @@
 //! When it opens, fjall deletes what its lists do not name, and it does not verify them first. A flipped bit or a lost
 //! file there would turn a little damage into the loss of a whole shard.
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -25,7 +26,7 @@ pub fn verify(dir: &Path) -> io::Result<()> {
         let (path, current) = (keyspace.path(), keyspace.path().join("current"));
         if current.try_exists()? {
             verify_list(&path, &fs::read(&current)?)?;
-        } else if has_tables(&path) && !farewell(dir, &keyspace.file_name().to_string_lossy()).try_exists()? {
+        } else if has_tables(&path) && !farewell(dir, keyspace.file_name().display()).try_exists()? {
             return Err(missing(&current));
         }
     }
@@ -33,10 +34,9 @@ pub fn verify(dir: &Path) -> io::Result<()> {
 }
 
 /// Says that a keyspace is being deleted, so that finding it half gone is no damage.
-pub fn announce_deletion(dir: &Path, keyspace: u64) -> io::Result<()> {
-    let path = farewell(dir, &keyspace.to_string());
-    File::create(&path)?;
-    sync_parent(&path)
+pub fn announce_deletion(farewell: &Path) -> io::Result<()> {
+    File::create(farewell)?;
+    sync_parent(farewell)
 }
 
 /// Once fjall has opened, every announced deletion is over, and it may use those numbers again.
@@ -50,7 +50,7 @@ pub fn forget_deletions(dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn farewell(dir: &Path, keyspace: &str) -> PathBuf {
+pub fn farewell(dir: &Path, keyspace: impl Display) -> PathBuf {
     dir.join(format!("{keyspace}.deleted"))
 }
 

@@ -4,22 +4,27 @@
 //! journal and memtables stay empty: the Raft log already holds whatever is newer.
 
 mod blob_names;
+mod copy;
+mod files;
 pub(crate) mod keys;
 mod manifest;
 mod rows;
 mod snapshot;
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use fjall::config::{PartitioningPolicy, PinningPolicy};
 use fjall::{AbstractTree, CompressionType, Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions};
+use parking_lot::Mutex;
 
 use self::blob_names::AfterMerge;
+pub(crate) use self::copy::Draft;
 pub(crate) use self::rows::{Changes, Rows, Wanted, scan};
 pub(crate) use self::snapshot::{Received, is_last_chunk};
 pub use self::snapshot::{SnapshotData, SnapshotReceiver};
@@ -43,9 +48,21 @@ pub(crate) struct Store {
 /// One generation of a replica's rows. A snapshot is received into a new one, beside the one in use.
 #[derive(Clone)]
 pub(crate) struct Space {
+    /// First, so that it is dropped while the database is still locked.
+    shared: Arc<Shared>,
     store: Arc<Store>,
     group: GroupId,
     keyspace: Keyspace,
+}
+
+/// What the clones of a [`Space`] have in common.
+struct Shared {
+    path: PathBuf,
+    /// The file that announces its deletion.
+    farewell: PathBuf,
+    is_deleted: AtomicBool,
+    /// The keys written to it, while a [`Draft`] needs to know.
+    written: Mutex<Option<BTreeSet<Bytes>>>,
 }
 
 impl Store {
@@ -105,7 +122,14 @@ impl Store {
                 .index_block_pinning_policy(PinningPolicy::all(false))
         };
         let keyspace = self.database.keyspace(name, options).map_err(to_io).map_err(at(self.dir.display()))?;
-        Ok(Space { store: self.clone(), group, keyspace })
+        let (path, farewell) = (keyspace.path().to_owned(), manifest::farewell(&self.dir, keyspace.id()));
+        let shared = Arc::new(Shared { path, farewell, is_deleted: false.into(), written: Mutex::default() });
+        Ok(Space { shared, store: self.clone(), group, keyspace })
+    }
+
+    fn free_bytes(&self) -> io::Result<u64> {
+        let disk = rustix::fs::statvfs(&self.dir)?;
+        Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 }
 
@@ -120,7 +144,11 @@ impl Space {
     pub fn ingest(&self, rows: impl Iterator<Item = io::Result<(Bytes, Option<Bytes>)>>) -> io::Result<()> {
         let mut ingestion = self.keyspace.start_ingestion().map_err(|error| self.error(error))?;
         for row in rows {
-            let written = match row? {
+            let row = row?;
+            if let Some(written) = &mut *self.shared.written.lock() {
+                written.insert(row.0.clone());
+            }
+            let written = match row {
                 (key, Some(value)) => ingestion.write(key, value),
                 (key, None) => ingestion.write_tombstone(key),
             };
@@ -150,8 +178,10 @@ impl Space {
 
     /// The files go when the last reader lets go of them.
     pub fn delete(&self) -> io::Result<()> {
-        manifest::announce_deletion(&self.store.dir, self.keyspace.id())?;
-        self.store.database.delete_keyspace(self.keyspace.clone()).map_err(|error| self.error(error))
+        manifest::announce_deletion(&self.shared.farewell)?;
+        self.store.database.delete_keyspace(self.keyspace.clone()).map_err(|error| self.error(error))?;
+        self.shared.is_deleted.store(true, Relaxed);
+        Ok(())
     }
 
     fn view(&self) -> fjall::Snapshot {
@@ -161,6 +191,16 @@ impl Space {
     #[cold]
     fn error(&self, error: fjall::Error) -> io::Error {
         at(format_args!("{} in {}", group_name(self.group), self.keyspace.path().display()))(to_io(error))
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if *self.is_deleted.get_mut()
+            && let Err(error) = files::remove(&self.path).and_then(|()| fs::remove_file(&self.farewell))
+        {
+            tracing::warn!("{} stays on the disk until the next start: {error}", self.path.display());
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use tokio::task::JoinHandle;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Space, Wanted, keys};
+use super::{Space, Store, Wanted, keys};
 use crate::codec::{Put, Reader};
 use crate::raft::GroupId;
 use crate::storage::Storage;
@@ -101,6 +101,14 @@ fn decode(chunk: &Bytes, number: u64) -> Option<Vec<(Bytes, Bytes)>> {
 }
 
 impl Received {
+    pub(super) fn empty(store: &Arc<Store>, group: GroupId) -> io::Result<Self> {
+        Ok(Self { space: Some(store.new_space(group)?), position: Bytes::new() })
+    }
+
+    pub(super) fn space(&self) -> &Space {
+        self.space.as_ref().expect("only adoption takes it")
+    }
+
     /// Stores the rows of one stream. It takes no chunk past the last.
     pub fn from_chunks(
         storage: &Storage,
@@ -109,8 +117,8 @@ impl Received {
     ) -> io::Result<Self> {
         // Not `damage`: this node's own files are whole.
         let broken = |how| io::Error::other(format!("the snapshot {how}"));
-        let space = storage.store.new_space(group)?;
-        let mut received = Self { space: Some(space.clone()), position: Bytes::new() };
+        let mut received = Self::empty(&storage.store, group)?;
+        let space = received.space().clone();
         let (mut number, mut rows, mut last) = (0, Vec::new().into_iter(), Bytes::new());
         let mut next_row = || loop {
             let Some((key, value)) = rows.next() else {

@@ -144,3 +144,26 @@ async fn damaged_deltas_do_not_stop_a_read_without_them() {
     assert_eq!(entries(&log.read(outline).await.unwrap()), [2, 22, 42].map(|seq| (seq, mark("m"))));
     log.write(append("a", &[delta("more")])).await.unwrap();
 }
+
+#[tokio::test]
+async fn the_scan_names_any_changed_cut_or_missing_file_of_history_that_nobody_reads() {
+    let whole = filled().await;
+    let harms: [fn(&Path); 3] = [
+        |file| flip(file, |bytes| bytes.len() / 2),
+        |file| cut(file, |length| length - 1),
+        |file| fs::remove_file(file).unwrap(),
+    ];
+    for (folder, harm) in ["tables", "blobs"].into_iter().flat_map(|folder| harms.map(|harm| (folder, harm))) {
+        let disk = whole.copy();
+        let log = disk.open().await;
+        let machine = log.local.group(0).unwrap().machine.clone();
+        assert_eq!((crate::scan::scan(&machine), machine.storage.health.damage()), (2, None));
+        let is_history = |file: &&PathBuf| file.parent().unwrap().ends_with(folder);
+        let file = disk.files("log/state/keyspaces").iter().rfind(is_history).unwrap().clone();
+        harm(&file);
+        let before = disk.contents();
+        log.local.groups().iter().for_each(|group| _ = crate::scan::scan(&group.machine));
+        assert!(log.status().await.summary.contains(file.to_str().unwrap()), "{file:?}");
+        assert!(!machine.storage.health.has_failed() && disk.contents() == before);
+    }
+}

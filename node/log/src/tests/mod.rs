@@ -1,8 +1,9 @@
 //! One node's log, on a real disk.
 
 mod damage;
+mod erasure;
 mod fixture;
-mod fuzz;
+pub(crate) mod fuzz;
 mod reading;
 mod receipts;
 mod restarts;
