@@ -16,6 +16,9 @@ use super::{Answer, Refused};
 use crate::{Caller, Service};
 
 const MAX_KEY_BYTES: usize = 255;
+/// Parsed, a body of tiny values takes up to fifty times its size. So a large one also counts by its values.
+const WEIGHED_PAST_BYTES: usize = 1 << 20;
+const VALUE_BYTES: usize = 64;
 
 /// A JSON body, within the request limit. No body at all reads as `{}`.
 pub struct Body<T>(pub T);
@@ -63,6 +66,11 @@ impl<T: DeserializeOwned> FromRequest<Service> for Body<T> {
                 room.take(chunk.len())?;
             }
             bytes.extend_from_slice(&chunk);
+        }
+        if let Some(room) = room.filter(|_| bytes.len() > WEIGHED_PAST_BYTES) {
+            // Never so much that a body within the request limit would be refused on an idle node.
+            let values = bytes.iter().filter(|byte| **byte == b',').count();
+            room.take((values * VALUE_BYTES).min((limits.bodies_bytes / 2).saturating_sub(bytes.len())))?;
         }
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii_end();
         let value = serde_json::from_slice(if text.is_empty() { b"{}" } else { text });

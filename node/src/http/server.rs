@@ -86,6 +86,7 @@ async fn converse(
     let mut builder = Builder::new(TokioExecutor::new());
     builder.http1().header_read_timeout(None).max_buf_size(BUFFER_BYTES);
     builder.http2().max_concurrent_streams(MAX_HTTP2_STREAMS).max_send_buf_size(BUFFER_BYTES);
+    builder.http2().max_header_list_size(BUFFER_BYTES as u32);
     let mut serving = pin!(builder.serve_connection(TokioIo::new(socket), routes));
     tokio::select! {
         _ = &mut serving => return,
