@@ -19,6 +19,8 @@ mod cluster;
 mod connections;
 mod disks;
 mod forwarding;
+mod guarantees;
+mod limits;
 mod loadtest;
 mod readers;
 mod resume;
