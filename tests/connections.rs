@@ -1,9 +1,16 @@
-//! HTTP's transports, and the bounds on its connections.
+//! HTTP's transports, and the bounds on idle, slow and unknown connections.
 
+use std::pin::pin;
+use std::time::Duration;
+
+use fascicle_quic::{Pump, Session, Turn};
+use fascicle_wire::frame::{Head, Hello};
 use reqwest::{Certificate, Version};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::rig::*;
 
@@ -122,5 +129,74 @@ async fn one_http2_connection_carries_many_streams() {
     http.append(&thread, "to all").await;
     for mut stream in streams {
         assert_eq!(stream.entry().await["payload"]["data"], json!("to all"));
+    }
+}
+
+#[tokio::test]
+async fn past_4096_connections_without_a_token_the_next_waits_and_known_ones_go_on() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    let node = Node::launch().flags(["--stall-s", "600", "--idle-s", "600"]).start().await;
+    let (known, newcomer) = (node.over_http2(), || Http::new(&node.url, &node.token));
+    known.get("/v1/threads").await.ok();
+    let mut strangers = Vec::new();
+    for _ in 0..4095 {
+        strangers.push(connect(&node, "").await);
+    }
+    newcomer().get("/v1/threads").await.ok();
+    strangers.push(connect(&node, "").await);
+    let mut waiting = pin!(Answer::of(newcomer().request("GET", "/v1/threads")));
+    assert!(tokio::time::timeout(Duration::from_millis(500), &mut waiting).await.is_err());
+    known.get("/v1/threads").await.ok();
+    strangers.pop();
+    waiting.await.ok();
+}
+
+/// A QUIC client that sends these bytes and nothing more, and keeps its connection alive.
+struct Stranger(Vec<u8>, UnboundedSender<fascicle_wire::Fault>);
+
+impl Session for Stranger {
+    fn turn(&mut self, turn: Turn<'_>) -> Result<(), fascicle_wire::Fault> {
+        if turn.room > 0 {
+            turn.output.append(&mut self.0);
+        }
+        Ok(())
+    }
+
+    fn patience(&self) -> Option<Duration> {
+        Some(PATIENCE)
+    }
+
+    fn closed(&mut self, reason: fascicle_wire::Fault) {
+        self.1.send(reason).ok();
+    }
+}
+
+#[tokio::test]
+async fn a_quic_connection_that_shows_no_token_is_closed() {
+    let node = Node::start().await;
+    let socket = fascicle_quic::bind("127.0.0.1:0".parse().unwrap(), 1).unwrap().remove(0);
+    let (pump, task) = Pump::new(socket, None).unwrap();
+    tokio::spawn(task);
+    let config = fascicle_quic::settings::client(fascicle_quic::pinned::fingerprint_in_token(&node.token).unwrap());
+    let hello = |token: String| {
+        let mut frame = Vec::new();
+        Hello { token, producer: 1 }.write(&mut frame, &[]);
+        frame
+    };
+    let cases = [
+        (Vec::new(), "no Hello"),
+        (hello(node.token.clone())[..20].to_vec(), "no Hello"),
+        (hello("x".repeat(9000)), "8192"),
+        (hello("wrong".into()), "token"),
+    ];
+    let endings = cases.map(|(sent, cause)| {
+        let (sender, ending) = unbounded_channel();
+        pump.connect(config.clone(), node.access().quic[0].parse().unwrap(), Stranger(sent, sender));
+        (ending, cause)
+    });
+    for (mut ending, cause) in endings {
+        let reason = within("the node to close a connection", ending.recv()).await.unwrap();
+        assert!(reason.message.contains(cause), "expected {cause:?}: {reason}");
     }
 }

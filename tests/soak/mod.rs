@@ -24,6 +24,10 @@ use crate::rig::{Cluster, Doors, Fault, History, Provider, setting, until};
 /// The node whose process lives through the whole run, so that a leak has time to show.
 const ELDER: usize = 0;
 const CREWS_AT_ONCE: u64 = 2;
+const FAULTS: [Fault; 10] = {
+    use Fault::*;
+    [Kill, Kill, Stop, PowerLoss, PowerLoss, Freeze, Isolate, Mute, CutOneLink, LossAndDelay]
+};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn nothing_is_lost_repeated_or_leaked_under_random_faults() {
@@ -40,10 +44,12 @@ async fn nothing_is_lost_repeated_or_leaked_under_random_faults() {
     let crews = (0..CREWS_AT_ONCE).map(|lane| site.work_until(&is_over, Rng::with_seed(seed * CREWS_AT_ONCE + lane)));
     let faults = async {
         let mut random = Rng::with_seed(seed);
-        while started.elapsed() < length {
+        // Even the shortest run has these.
+        let mut first = [Fault::PowerLoss, Fault::Isolate, Fault::Kill].into_iter();
+        while let Some(fault) = first.next().or_else(|| random.choice(FAULTS).filter(|_| started.elapsed() < length)) {
             sleep(Duration::from_millis(random.u64(500..4000))).await;
             leaks.observe(&cluster.nodes);
-            let what = disturb(&mut cluster, &mut random, &tally).await;
+            let what = disturb(&mut cluster, fault, &mut random, &tally).await;
             history.advances().await;
             println!("{:>5} s: {what}; {}", started.elapsed().as_secs(), leaks.latest());
             tally.add("model calls", provider.forget_requests());
@@ -81,15 +87,14 @@ async fn start(provider: &Arc<Provider>, workspace: &std::path::Path) -> Cluster
 }
 
 /// Inflicts one fault for a while, and waits until the cluster is whole again.
-async fn disturb(cluster: &mut Cluster, random: &mut Rng, tally: &Tally) -> String {
-    use Fault::*;
-    let fault =
-        random.choice([Kill, Kill, Stop, PowerLoss, PowerLoss, Freeze, Isolate, Mute, CutOneLink, LossAndDelay]);
-    let fault = fault.unwrap();
+async fn disturb(cluster: &mut Cluster, fault: Fault, random: &mut Rng, tally: &Tally) -> String {
     let mut victims: Vec<_> = (0..3).filter(|node| *node != ELDER || !fault.ends_the_process()).collect();
     random.shuffle(&mut victims);
+    // One that runs agents has the most to lose.
+    let status = cluster.protected().await;
+    victims.sort_by_key(|victim| status.nodes[*victim].leads == 0);
     // Now and then the power fails for a majority.
-    victims.truncate(if fault == PowerLoss && random.u8(..3) == 0 { 2 } else { 1 });
+    victims.truncate(if fault == Fault::PowerLoss && random.u8(..3) == 0 { 2 } else { 1 });
 
     assert!(cluster.nodes.iter_mut().all(|node| node.is_running()), "a node exited by itself");
     for victim in &victims {
@@ -102,6 +107,7 @@ async fn disturb(cluster: &mut Cluster, random: &mut Rng, tally: &Tally) -> Stri
         cluster.mend(fault, *victim).await;
     }
     cluster.protected().await;
+    tally.add("faults that struck an owner", victims.iter().any(|victim| status.nodes[*victim].leads > 0).into());
     tally.add(&format!("faults: {fault:?} of {}", victims.len()), 1);
     format!("{fault:?} {:?}", victims.iter().map(|victim| victim + 1).collect::<Vec<_>>())
 }
