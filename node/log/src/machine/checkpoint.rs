@@ -78,7 +78,7 @@ impl Machine {
         let _saving = self.saving.lock();
         self.storage.wal.sync_blocking()?;
         let space = received.adopt(position.encode())?;
-        self.reset(position, Some(space))?.map_or(Ok(()), |old| old.delete())
+        self.reset(position, Some(space)).map(|old| old.iter().for_each(Space::retire))
     }
 
     /// Makes rows from a backup a group whose only member is `node`, without those whose keys start with `dropped`.
@@ -103,7 +103,7 @@ impl Machine {
         // The log goes first: rows without a log are a replica that is behind, but a purged log without rows is damage.
         self.storage.wal.change(self.group, Change::Forget);
         self.storage.wal.sync_blocking()?;
-        self.reset(Position::default(), None)?.map_or(Ok(()), |old| old.delete())
+        self.reset(Position::default(), None).map(|old| old.iter().for_each(Space::retire))
     }
 }
 

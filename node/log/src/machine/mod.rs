@@ -84,8 +84,8 @@ impl Machine {
             let (name, dir) = (group_name(group), storage.folder.state());
             return Err(damage(format_args!("the last checkpoint of {name} is missing from {}", dir.display())));
         }
-        // The others are a snapshot that never came whole, or what one replaced.
-        spaces.iter().try_for_each(|(_, space)| space.delete())?;
+        // The others are empty, a snapshot or a copy that never came whole, or what one replaced.
+        spaces.iter().for_each(|(_, space)| space.retire());
 
         let (state, resets, saving, progress, pin) = Default::default();
         let machine = Self { group, storage, state, resets, saving, progress, pin };

@@ -45,6 +45,7 @@ impl Machine {
         };
         let new = draft.finish()?;
         self.state.lock().rows.space = Some(new);
-        old.delete()
+        old.retire();
+        Ok(())
     }
 }

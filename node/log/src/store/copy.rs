@@ -22,7 +22,7 @@ impl Draft {
     /// No checkpoint may be under way.
     pub fn begin(original: Space) -> io::Result<Self> {
         let copy = Received::empty(&original.store, original.group)?;
-        *original.shared.written.lock() = Some(BTreeSet::new());
+        *original.written.lock() = Some(BTreeSet::new());
         Ok(Self { original: Watched(original), copy })
     }
 
@@ -31,7 +31,7 @@ impl Draft {
         let original = &self.original.0;
         let rows = original.rows(&original.view(), vec![0]..vec![0xff], Wanted::Values);
         let is_left_out = |(key, _): &(Bytes, _)| key == keys::POSITION || key == keys::UNERASED;
-        self.copy.space().ingest(rows.filter(|row| !row.as_ref().is_ok_and(is_left_out)).map(|row| {
+        self.copy.space.ingest(rows.filter(|row| !row.as_ref().is_ok_and(is_left_out)).map(|row| {
             let (key, value) = row?;
             if throttle.spend(key.len() + value.len())? && original.store.free_bytes()? < spare_bytes {
                 return Err(io::Error::new(io::ErrorKind::StorageFull, "the disk has no room to copy a shard"));
@@ -42,16 +42,16 @@ impl Draft {
 
     /// The keys that were written since the last call. No checkpoint may be under way.
     pub fn take_changes(&self) -> BTreeSet<Bytes> {
-        self.original.0.shared.written.lock().replace(BTreeSet::new()).unwrap_or_default()
+        self.original.0.written.lock().replace(BTreeSet::new()).unwrap_or_default()
     }
 
     pub fn catch_up(&self, changes: BTreeSet<Bytes>) -> io::Result<()> {
         let changes = changes.into_iter().filter(|key| key != keys::POSITION);
-        self.copy.space().ingest(changes.map(|key| self.original.0.get(&key).map(|value| (key, value))))
+        self.copy.space.ingest(changes.map(|key| self.original.0.get(&key).map(|value| (key, value))))
     }
 
     pub fn is_of(&self, space: &Space) -> bool {
-        std::sync::Arc::ptr_eq(&self.original.0.shared, &space.shared)
+        self.original.0.name == space.name
     }
 
     /// Makes the copy, which has caught up, as good as the original. After a crash a start may take either.
@@ -63,6 +63,6 @@ impl Draft {
 
 impl Drop for Watched {
     fn drop(&mut self) {
-        *self.0.shared.written.lock() = None;
+        *self.0.written.lock() = None;
     }
 }

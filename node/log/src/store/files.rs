@@ -1,5 +1,6 @@
 //! The files that hold a replica's rows: how they are verified, and how they leave the disk.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
@@ -8,8 +9,7 @@ use fjall::AbstractTree;
 use rustix::io::Errno;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::Space;
-use crate::folder::sync_parent;
+use super::{SpaceInner, to_io};
 use crate::health::{at, damage};
 use crate::raft::{GroupId, group_name};
 use crate::throttle::Throttle;
@@ -24,7 +24,7 @@ pub(crate) struct ListedFile {
     checksum: u128,
 }
 
-impl Space {
+impl SpaceInner {
     pub fn files(&self) -> Vec<ListedFile> {
         let list = self.keyspace.tree.current_version();
         let tables = list.iter_tables().map(|table| (table.path.as_path(), table.checksum()));
@@ -32,6 +32,32 @@ impl Space {
         files
             .map(|(path, sum)| ListedFile { group: self.group, path: path.into(), checksum: sum.into_u128() })
             .collect()
+    }
+
+    /// Removes every row and file. Nobody else may be using the space.
+    pub(super) fn empty(&self) -> io::Result<()> {
+        // First what a failed write left, since a new list needs room too.
+        self.remove_unlisted()?;
+        if !self.files().is_empty() {
+            self.keyspace.tree.clear().map_err(|error| to_io(error.into()))?;
+            self.remove_unlisted()?;
+        }
+        Ok(())
+    }
+
+    fn remove_unlisted(&self) -> io::Result<()> {
+        let (folder, tree) = (self.keyspace.path(), &self.keyspace.tree);
+        tree.get_version_history_lock().maintenance(folder, u64::MAX).map_err(|error| to_io(error.into()))?;
+        let listed: BTreeSet<_> = self.files().into_iter().map(|file| file.path).collect();
+        for file in fs::read_dir(folder.join("tables"))?.chain(fs::read_dir(folder.join("blobs"))?) {
+            let path = file?.path();
+            if !listed.contains(&path) {
+                // fjall may keep it open, and its bytes would stay for as long.
+                File::create(&path)?;
+                fs::remove_file(path)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -57,22 +83,4 @@ fn checksum(path: &Path, throttle: &mut Throttle<'_>) -> io::Result<u128> {
         throttle.spend(count)?;
     }
     Ok(hasher.digest128())
-}
-
-/// Removes the folder of a deleted keyspace.
-///
-/// fjall would do it when the last handle goes, but it queues a handle for its workers after each ingestion, and here
-/// it has none to take them.
-pub(super) fn remove(keyspace: &Path) -> io::Result<()> {
-    // First and durably, so that no start reads a list whose files are gone.
-    fs::remove_file(keyspace.join("current"))?;
-    sync_parent(&keyspace.join("current"))?;
-    for folder in ["tables", "blobs"] {
-        for file in fs::read_dir(keyspace.join(folder))? {
-            // fjall may keep it open, and its bytes would stay for as long.
-            File::create(file?.path())?;
-        }
-    }
-    fs::remove_dir_all(keyspace)?;
-    sync_parent(keyspace)
 }

@@ -3,15 +3,14 @@
 //! When it opens, fjall deletes what its lists do not name, and it does not verify them first. A flipped bit or a lost
 //! file there would turn a little damage into the loss of a whole shard.
 
-use std::fmt::Display;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::codec::Reader;
-use crate::folder::{missing, sync_parent};
+use crate::folder::missing;
 use crate::health::{at, damage};
 
 pub fn verify(dir: &Path) -> io::Result<()> {
@@ -22,36 +21,15 @@ pub fn verify(dir: &Path) -> io::Result<()> {
         }
     }
     for keyspace in fs::read_dir(dir.join("keyspaces"))? {
-        let keyspace = keyspace?;
-        let (path, current) = (keyspace.path(), keyspace.path().join("current"));
+        let path = keyspace?.path();
+        let current = path.join("current");
         if current.try_exists()? {
             verify_list(&path, &fs::read(&current)?)?;
-        } else if has_tables(&path) && !farewell(dir, keyspace.file_name().display()).try_exists()? {
+        } else if has_tables(&path) {
             return Err(missing(&current));
         }
     }
     Ok(())
-}
-
-/// Says that a keyspace is being deleted, so that finding it half gone is no damage.
-pub fn announce_deletion(farewell: &Path) -> io::Result<()> {
-    File::create(farewell)?;
-    sync_parent(farewell)
-}
-
-/// Once fjall has opened, every announced deletion is over, and it may use those numbers again.
-pub fn forget_deletions(dir: &Path) -> io::Result<()> {
-    for file in fs::read_dir(dir)? {
-        let path = file?.path();
-        if path.extension().is_some_and(|extension| extension == "deleted") {
-            fs::remove_file(path)?;
-        }
-    }
-    Ok(())
-}
-
-pub fn farewell(dir: &Path, keyspace: impl Display) -> PathBuf {
-    dir.join(format!("{keyspace}.deleted"))
 }
 
 fn has_tables(keyspace: &Path) -> bool {

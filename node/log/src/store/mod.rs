@@ -2,6 +2,9 @@
 //!
 //! Rows reach it only in checkpoints, each of which fjall ingests as sorted files, synced and all at once. So fjall's
 //! journal and memtables stay empty: the Raft log already holds whatever is newer.
+//!
+//! A keyspace is never deleted, only emptied and used again. fjall keeps every past state of its list of keyspaces until
+//! a restart, and without workers it holds on to the files of a deleted one.
 
 mod blob_names;
 mod copy;
@@ -11,12 +14,13 @@ mod manifest;
 mod rows;
 mod snapshot;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use fjall::config::{PartitioningPolicy, PinningPolicy};
@@ -43,24 +47,25 @@ pub(crate) struct Store {
     database: Database,
     after_merge: AfterMerge,
     next_generation: AtomicU64,
+    /// By name, the keyspaces that are no replica's.
+    retired: Mutex<BTreeMap<String, Retired>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Retired {
+    StillHeld,
+    Empty,
 }
 
 /// One generation of a replica's rows. A snapshot is received into a new one, beside the one in use.
 #[derive(Clone)]
-pub(crate) struct Space {
-    /// First, so that it is dropped while the database is still locked.
-    shared: Arc<Shared>,
+pub(crate) struct Space(Arc<SpaceInner>);
+
+pub(crate) struct SpaceInner {
     store: Arc<Store>,
     group: GroupId,
+    name: String,
     keyspace: Keyspace,
-}
-
-/// What the clones of a [`Space`] have in common.
-struct Shared {
-    path: PathBuf,
-    /// The file that announces its deletion.
-    farewell: PathBuf,
-    is_deleted: AtomicBool,
     /// The keys written to it, while a [`Draft`] needs to know.
     written: Mutex<Option<BTreeSet<Bytes>>>,
 }
@@ -75,31 +80,44 @@ impl Store {
         manifest::verify(dir)?;
         let after_merge = AfterMerge::default();
         let database = open_database(dir, after_merge.clone())?;
-        manifest::forget_deletions(dir)?;
         let last = database.list_keyspace_names().iter().filter_map(|name| Some(parse_name(name)?.1)).max();
         Ok(Arc::new(Self {
             dir: dir.to_owned(),
             database,
             after_merge,
             next_generation: AtomicU64::new(last.unwrap_or(0) + 1),
+            retired: Mutex::default(),
         }))
     }
 
-    pub fn groups(&self) -> Vec<GroupId> {
-        self.database.list_keyspace_names().iter().filter_map(|name| Some(parse_name(name)?.0)).collect()
+    /// The groups that have rows.
+    pub fn groups(self: &Arc<Self>) -> Vec<GroupId> {
+        let spaces = self.names_in_use().into_iter().filter_map(|(group, name)| self.space(group, name).ok());
+        spaces.filter(|space| !space.files().is_empty()).map(|space| space.group).collect()
     }
 
-    /// A group has several only while it receives a snapshot, or after a crash in that.
+    /// At most one is the replica's. The others are empty, or what a crash left of a snapshot or a copy.
     pub fn spaces(self: &Arc<Self>, group: GroupId) -> io::Result<Vec<Space>> {
-        let names = self.database.list_keyspace_names();
-        let own = names.iter().filter(|name| parse_name(name).is_some_and(|(owner, _)| owner == group));
-        own.map(|name| self.space(group, name)).collect()
+        let own = self.names_in_use().into_iter().filter(|(owner, _)| *owner == group);
+        own.map(|(_, name)| self.space(group, name)).collect()
     }
 
+    /// An empty one.
     pub fn new_space(self: &Arc<Self>, group: GroupId) -> io::Result<Space> {
-        let space = self.space(group, &format!("{group}-{}", self.next_generation.fetch_add(1, Relaxed)))?;
+        let is_spare = |name: &String, state: &mut Retired| {
+            *state == Retired::Empty && parse_name(name).is_some_and(|(owner, _)| owner == group)
+        };
+        let spare = self.retired.lock().extract_if(.., is_spare).next().map(|(name, _)| name);
+        let name = spare.unwrap_or_else(|| format!("{group}-{}", self.next_generation.fetch_add(1, Relaxed)));
+        let space = self.space(group, name)?;
         // fjall syncs a keyspace's folder, but not the name of it.
         sync_parent(space.keyspace.path()).map(|()| space)
+    }
+
+    fn names_in_use(&self) -> Vec<(GroupId, String)> {
+        let names = self.database.list_keyspace_names().into_iter().map(|name| name.to_string());
+        let in_use = names.filter(|name| !self.retired.lock().contains_key(name));
+        in_use.filter_map(|name| Some((parse_name(&name)?.0, name))).collect()
     }
 
     /// Fails unless `bytes` could be written just now. A write of fjall's that fails leaves its files until a restart.
@@ -110,7 +128,7 @@ impl Store {
         written.map(drop).map_err(at(self.dir.display()))
     }
 
-    fn space(self: &Arc<Self>, group: GroupId, name: &str) -> io::Result<Space> {
+    fn space(self: &Arc<Self>, group: GroupId, name: String) -> io::Result<Space> {
         let options = || {
             let blobs = KvSeparationOptions::default().separation_threshold(BLOB_BYTES);
             // Filters and indexes in small parts that come and go with the cache, so that stored rows cost no memory.
@@ -121,10 +139,8 @@ impl Store {
                 .filter_block_pinning_policy(PinningPolicy::all(false))
                 .index_block_pinning_policy(PinningPolicy::all(false))
         };
-        let keyspace = self.database.keyspace(name, options).map_err(to_io).map_err(at(self.dir.display()))?;
-        let (path, farewell) = (keyspace.path().to_owned(), manifest::farewell(&self.dir, keyspace.id()));
-        let shared = Arc::new(Shared { path, farewell, is_deleted: false.into(), written: Mutex::default() });
-        Ok(Space { shared, store: self.clone(), group, keyspace })
+        let keyspace = self.database.keyspace(&name, options).map_err(to_io).map_err(at(self.dir.display()))?;
+        Ok(Space(Arc::new(SpaceInner { store: self.clone(), group, name, keyspace, written: Mutex::default() })))
     }
 
     fn free_bytes(&self) -> io::Result<u64> {
@@ -145,7 +161,7 @@ impl Space {
         let mut ingestion = self.keyspace.start_ingestion().map_err(|error| self.error(error))?;
         for row in rows {
             let row = row?;
-            if let Some(written) = &mut *self.shared.written.lock() {
+            if let Some(written) = &mut *self.written.lock() {
                 written.insert(row.0.clone());
             }
             let written = match row {
@@ -176,12 +192,9 @@ impl Space {
         self.keyspace.disk_space()
     }
 
-    /// The files go when the last reader lets go of them.
-    pub fn delete(&self) -> io::Result<()> {
-        manifest::announce_deletion(&self.shared.farewell)?;
-        self.store.database.delete_keyspace(self.keyspace.clone()).map_err(|error| self.error(error))?;
-        self.shared.is_deleted.store(true, Relaxed);
-        Ok(())
+    /// The files go when the last reader lets go of them. A start before that finds them as they were.
+    pub fn retire(&self) {
+        self.store.retired.lock().insert(self.name.clone(), Retired::StillHeld);
     }
 
     fn view(&self) -> fjall::Snapshot {
@@ -194,12 +207,24 @@ impl Space {
     }
 }
 
-impl Drop for Shared {
+impl Deref for Space {
+    type Target = SpaceInner;
+
+    fn deref(&self) -> &SpaceInner {
+        &self.0
+    }
+}
+
+impl Drop for SpaceInner {
     fn drop(&mut self) {
-        if *self.is_deleted.get_mut()
-            && let Err(error) = files::remove(&self.path).and_then(|()| fs::remove_file(&self.farewell))
-        {
-            tracing::warn!("{} stays on the disk until the next start: {error}", self.path.display());
+        if self.store.retired.lock().get(&self.name) != Some(&Retired::StillHeld) {
+            return;
+        }
+        match self.empty() {
+            Ok(()) => _ = self.store.retired.lock().insert(self.name.clone(), Retired::Empty),
+            Err(error) => {
+                tracing::warn!("{} keeps unused files until the next start: {error}", self.keyspace.path().display());
+            }
         }
     }
 }

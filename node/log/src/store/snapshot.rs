@@ -32,9 +32,9 @@ enum Source {
     Received(Received),
 }
 
-/// Rows that are on disk, but that no start would use, since they lack their position.
+/// Rows that are on disk, but that no start would use, since they lack their position. Dropping it discards them.
 pub(crate) struct Received {
-    space: Option<Space>,
+    pub(super) space: Space,
     pub position: Bytes,
 }
 
@@ -102,11 +102,10 @@ fn decode(chunk: &Bytes, number: u64) -> Option<Vec<(Bytes, Bytes)>> {
 
 impl Received {
     pub(super) fn empty(store: &Arc<Store>, group: GroupId) -> io::Result<Self> {
-        Ok(Self { space: Some(store.new_space(group)?), position: Bytes::new() })
-    }
-
-    pub(super) fn space(&self) -> &Space {
-        self.space.as_ref().expect("only adoption takes it")
+        let space = store.new_space(group)?;
+        // From the start, so that a replica which is made anew meanwhile does not take it for a leftover.
+        space.retire();
+        Ok(Self { space, position: Bytes::new() })
     }
 
     /// Stores the rows of one stream. It takes no chunk past the last.
@@ -118,7 +117,7 @@ impl Received {
         // Not `damage`: this node's own files are whole.
         let broken = |how| io::Error::other(format!("the snapshot {how}"));
         let mut received = Self::empty(&storage.store, group)?;
-        let space = received.space().clone();
+        let space = received.space.clone();
         let (mut number, mut rows, mut last) = (0, Vec::new().into_iter(), Bytes::new());
         let mut next_row = || loop {
             let Some((key, value)) = rows.next() else {
@@ -144,19 +143,12 @@ impl Received {
     }
 
     /// Makes the rows the replica's own, with this `position`, in one durable step.
-    pub fn adopt(mut self, position: Vec<u8>) -> io::Result<Space> {
-        // Taken first: after an error the position may be on disk all the same, and the next start decides.
-        let space = self.space.take().expect("only this takes it");
+    pub fn adopt(self, position: Vec<u8>) -> io::Result<Space> {
+        // Kept first: after an error the position may be on disk all the same, and the next start decides.
+        let Self { space, .. } = self;
+        space.store.retired.lock().remove(&space.name);
         space.ingest([Ok((Bytes::from_static(keys::POSITION), Some(position.into())))].into_iter())?;
         Ok(space)
-    }
-}
-
-impl Drop for Received {
-    fn drop(&mut self) {
-        if let Some(Err(error)) = self.space.take().map(|space| space.delete()) {
-            tracing::warn!("an unused snapshot stays on disk until the next start: {error}");
-        }
     }
 }
 

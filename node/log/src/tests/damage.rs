@@ -161,9 +161,10 @@ async fn the_scan_names_any_changed_cut_or_missing_file_of_history_that_nobody_r
         let is_history = |file: &&PathBuf| file.parent().unwrap().ends_with(folder);
         let file = disk.files("log/state/keyspaces").iter().rfind(is_history).unwrap().clone();
         harm(&file);
-        let before = disk.contents();
+        let store = || Vec::from_iter(disk.files("log/state/keyspaces").iter().map(|file| fs::read(file).unwrap()));
+        let before = store();
         log.local.groups().iter().for_each(|group| _ = crate::scan::scan(&group.machine));
         assert!(log.status().await.summary.contains(file.to_str().unwrap()), "{file:?}");
-        assert!(!machine.storage.health.has_failed() && disk.contents() == before);
+        assert!(!machine.storage.health.has_failed() && store() == before);
     }
 }

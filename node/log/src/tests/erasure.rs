@@ -2,7 +2,10 @@
 
 use super::*;
 use crate::erase::sweep;
+use crate::machine::Machine;
+use crate::raft::META;
 use crate::scan::scan;
+use crate::storage::Storage;
 use crate::throttle::Throttle;
 
 /// Text that no compression hides: it has nothing to repeat.
@@ -92,13 +95,14 @@ async fn a_copy_gives_up_before_it_fills_the_disk_and_leaves_nothing() {
         log.write(write).await.unwrap();
     }
     let log = disk.restart(log).await;
-    let (machine, before) = (log.local.group(0).unwrap().machine.clone(), disk.files("log/state/keyspaces").len());
-    let keyspaces = || std::fs::read_dir(disk.options.dir.join("log/state/keyspaces")).unwrap().count();
-    let (count, draft) = (keyspaces(), machine.begin_rewrite().unwrap().unwrap());
+    let history =
+        || Vec::from_iter(disk.files("log/state").into_iter().filter(|file| file.parent().unwrap().ends_with("blobs")));
+    let (machine, before) = (log.local.group(0).unwrap().machine.clone(), history());
+    let draft = machine.begin_rewrite().unwrap().unwrap();
     let error = draft.fill(&mut Throttle::new(&machine.storage.health), u64::MAX).unwrap_err();
-    assert!(error.to_string().contains("no room") && disk.files("log/state/keyspaces").len() > before);
+    assert!(error.to_string().contains("no room") && history() != before);
     drop(draft);
-    assert_eq!((keyspaces(), stored(&log, "kept").await.len()), (count, 1));
+    assert_eq!((history(), stored(&log, "kept").await.len()), (before, 1));
 }
 
 #[tokio::test]
@@ -120,4 +124,38 @@ async fn checkpoints_merges_and_copies_never_pass_for_damage() {
     eventually(|| !disk.holds(&secret(59, 1000)) && scan(&machine) > 1).await;
     assert_eq!(machine.storage.health.damage(), None);
     assert_eq!(stored(&log, "t0").await, [delta(&secret(0, 1000).repeat(50))]);
+}
+
+#[tokio::test]
+async fn sweep_after_sweep_leaves_no_more_files() {
+    let disk = Disk::of_one_shard();
+    let (mut log, mut counts) = (disk.open().await, Vec::new());
+    log.write(create("kept")).await.unwrap();
+    for round in 0..12 {
+        let thread = format!("t{round}");
+        for write in [create(&thread), delete(&thread), append("kept", &[delta(&secret(round, 900))])] {
+            log.write(write).await.unwrap();
+        }
+        sweep(&log.local, Duration::ZERO).await.unwrap();
+        counts.push(disk.files("log/state/keyspaces/0").len());
+        if round == 8 {
+            log = disk.crash(log).await;
+        }
+    }
+    assert!(counts[4..].iter().all(|count| *count <= counts[3]), "{counts:?}");
+    assert_eq!(stored(&log, "kept").await, Vec::from_iter((0..12).map(|round| delta(&secret(round, 900)))));
+}
+
+#[test]
+fn a_copy_that_outlives_its_replica_leaves_the_next_one_alone() {
+    let disk = Disk::of_one_shard();
+    let storage = Storage::open(&disk.options).unwrap();
+    let stored_machine = || Machine::open(META, storage.clone()).and_then(|it| it.checkpoint().map(|()| it)).unwrap();
+    let first = stored_machine();
+    let draft = first.begin_rewrite().unwrap().unwrap();
+    first.remove().unwrap();
+    let second = stored_machine();
+    first.finish_rewrite(draft).unwrap();
+    assert!(second.snapshot().unwrap().is_some());
+    assert_eq!(storage.store.spaces(META).unwrap().len(), 1);
 }
