@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::ledger::Ledger;
 use super::{busy, history_files, largest, segments};
-use crate::rig::{DiskFault, Node, custom, cut_in_half, files_under, flip_a_bit, run, until};
+use crate::rig::{DiskFault, Node, custom, cut_in_half, files_under, flip_a_bit, run, setting, until};
 
 async fn under_load() -> (Node, Ledger) {
     let node = busy(Node::launch()).start().await;
@@ -16,8 +16,7 @@ async fn under_load() -> (Node, Ledger) {
 /// `CRASH_ROUNDS` asks for more.
 async fn crash_again_and_again(crash: fn(&mut Node)) {
     let (mut node, mut ledger) = under_load().await;
-    let rounds = std::env::var("CRASH_ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
-    for round in 0..rounds {
+    for round in 0..setting("CRASH_ROUNDS", 6) {
         // The first rounds end before the first checkpoint.
         ledger.grows_by(fastrand::usize(1..if round < 2 { 40 } else { 600 })).await;
         if round == 3 {
@@ -122,14 +121,20 @@ async fn a_lone_node_names_the_damage_in_its_raft_log_and_erases_nothing() {
 }
 
 #[tokio::test]
-async fn a_lone_node_refuses_damaged_history_and_serves_the_rest() {
+async fn a_lone_node_names_its_damaged_history_unasked_and_serves_the_rest() {
     let mut node = Node::start().await;
     let (damaged, whole) = (node.thread(json!({})).await, node.thread(json!({})).await);
     node.append(&damaged, "x".repeat(50_000)).await;
     assert!(node.stop().await.success());
-    flip_a_bit(&largest(history_files(&node)));
+    let file = largest(history_files(&node));
+    flip_a_bit(&file);
+    let harmed = std::fs::read(&file).unwrap();
     node.restart().await;
+    let names_it = |text: String| text.contains(file.to_str().unwrap()).then_some(());
+    until("the scan to name the file", async || names_it(node.output())).await;
+    names_it(node.get("/v1/cluster").await.ok()["summary"].to_string()).unwrap();
     node.get(&format!("/v1/threads/{damaged}/entries")).await.refused(500, "damaged");
     assert_eq!(node.append(&whole, 1).await, 2);
     assert_eq!(node.entries(&whole).await.len(), 2);
+    assert!(std::fs::read(&file).unwrap() == harmed);
 }

@@ -12,9 +12,11 @@ use tempfile::TempDir;
 
 use super::{Http, Provider, until, within};
 
-/// The binary under test, with none of the settings or proxies of whoever runs the tests.
+/// The binary under test, with none of the settings or proxies of whoever runs the tests. `FASCICLE_BINARY` names
+/// another, such as a release build.
 pub fn fascicle() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_fascicle"));
+    let mut command =
+        Command::new(std::env::var_os("FASCICLE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_fascicle").into()));
     for (name, _) in std::env::vars_os() {
         let upper = name.to_string_lossy().to_uppercase();
         if upper.starts_with("FASCICLE_") || upper.ends_with("_PROXY") || upper.ends_with("_API_KEY") {
@@ -155,6 +157,13 @@ impl Node {
         self.process.id()
     }
 
+    /// A line of `/proc/PID/status`, such as `VmRSS`.
+    pub fn memory_kib(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.strip_suffix("kB"));
+        line.unwrap().trim().parse().unwrap()
+    }
+
     /// All that the node has printed, over all its starts.
     pub fn output(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.launch.root().join("output")).unwrap_or_default()).into()
@@ -200,6 +209,10 @@ impl Node {
         self.exited().await
     }
 
+    pub fn is_running(&mut self) -> bool {
+        self.process.try_wait().unwrap().is_none()
+    }
+
     pub async fn exited(&mut self) -> ExitStatus {
         until("the node to exit", async || self.process.try_wait().unwrap()).await
     }
@@ -213,8 +226,10 @@ impl Node {
 
     async fn await_access(&mut self) {
         let access = until("client.json", async || {
-            assert!(self.process.try_wait().unwrap().is_none(), "the node exited");
-            Client::access(self.data()).ok()
+            // A node that finds damage exits soon after it has begun to serve.
+            let (is_running, access) = (self.is_running(), Client::access(self.data()).ok());
+            assert!(is_running || access.is_some(), "the node exited");
+            access
         })
         .await;
         self.http = Some(Http::new(&access.http, &access.token));

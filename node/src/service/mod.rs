@@ -9,6 +9,7 @@ mod chores;
 mod handover;
 mod host;
 mod journal;
+mod leftovers;
 mod listing;
 mod owner;
 mod reload;
