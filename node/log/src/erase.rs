@@ -14,9 +14,7 @@ use crate::checkpoints::{STEP_DEADLINE, checkpoint};
 use crate::group::Group;
 use crate::health::is_damage;
 use crate::local::Local;
-use crate::raft::{META, group_name};
-use crate::storage::Storage;
-use crate::wal::Change;
+use crate::raft::group_name;
 
 /// A peer that is away for less than this needs no snapshot because of a sweep.
 const GRACE: Duration = Duration::from_secs(300);
@@ -46,7 +44,7 @@ pub(crate) async fn run(local: Arc<Local>, every: Duration) {
 /// Erases all that was deleted before the call. One replica's trouble does not hold up the others.
 pub(crate) async fn sweep(local: &Local, grace: Duration) -> io::Result<()> {
     let storage = &local.storage;
-    let position = end_segment(storage).await?;
+    let position = storage.wal.end_segment().await?;
     sleep(grace).await;
     let mut outcome = Ok(());
     for group in local.groups() {
@@ -62,18 +60,6 @@ pub(crate) async fn sweep(local: &Local, grace: Duration) -> io::Result<()> {
         outcome = outcome.and(rewritten);
     }
     outcome
-}
-
-/// Gives a position in the Raft log whose segment holds nothing from before the call.
-async fn end_segment(storage: &Storage) -> io::Result<u64> {
-    // A segment ends only when it is full, so it is filled with truncations that remove nothing.
-    let (wal, start) = (&storage.wal, storage.wal.end());
-    while wal.end() - start <= storage.checkpoint_bytes / 4 {
-        (0..1000).for_each(|_| wal.change(META, Change::Truncate { from: u64::MAX }));
-        wal.sync().await?;
-    }
-    // The writer opens the next segment after it has answered.
-    wal.sync().await.map(|()| wal.end())
 }
 
 /// `None` if the group stopped meanwhile.

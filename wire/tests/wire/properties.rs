@@ -68,6 +68,8 @@ proptest! {
             prop_assert_eq!((record.ms(), &record.to_new_entry().unwrap()), (ms, entry));
             let mut json = Vec::new();
             record.write_json(&mut json, "t", 3).unwrap();
+            let by_serde = fascicle_wire::json::to_line(&record.to_entry("t", 3).unwrap()).unwrap();
+            prop_assert_eq!(str::from_utf8(&json).unwrap(), by_serde);
             prop_assert_eq!(as_value(&serde_json::from_slice(&json).unwrap()), as_value(&record.to_entry("t", 3).unwrap()));
         }
     }

@@ -130,7 +130,6 @@ impl Cluster {
             let (writes, callers) = outbox.next_batch();
             let load = Load { writes: writes.len(), bytes: callers.iter().map(|caller| caller.cost_bytes).sum() };
             pace.depart(load);
-            let left = Instant::now();
             let again = match owner {
                 Ok(owner) if owner == self.me => self.submit_here(shard, writes, callers),
                 Ok(owner) => self.submit_there(shard, owner, writes, callers).await,
@@ -139,7 +138,7 @@ impl Cluster {
                     Vec::new()
                 }
             };
-            pace.answer(load, left.elapsed() * crate::propose::tune("FWD", 100) / 100);
+            pace.answer(load);
             outbox.unanswered.fetch_sub(load.writes - again.len(), AcqRel);
             if !again.is_empty() {
                 again.iter().for_each(|(_, caller)| pace.arrive(caller.cost_bytes));
@@ -223,9 +222,7 @@ impl Outbox {
     fn due(&self, pace: &Pace) -> Option<Instant> {
         let waiting = self.waiting.lock();
         let (_, first) = waiting.front()?;
-        (crate::propose::tune("FGATE", 1) == 0
-            || pace.lets_go(first.round, Load { writes: 1, bytes: first.cost_bytes }))
-        .then_some(first.deadline)
+        pace.lets_go(first.round, Load { writes: 1, bytes: first.cost_bytes }).then_some(first.deadline)
     }
 
     fn next_batch(&self) -> (Vec<Write>, Vec<Caller>) {

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use fascicle_wire::Fault;
 use tokio::time::timeout;
 
-pub(crate) use self::pace::{Load, Pace, tune};
+pub(crate) use self::pace::{Load, Pace};
 pub use self::queue::Done;
 pub(crate) use self::queue::Queue;
 use self::queue::{PROPOSAL_BYTES, unknown};

@@ -18,9 +18,16 @@ use tokio::time::{Instant, timeout_at};
 const BUDGET: Duration = Duration::from_millis(2);
 /// With this many proposals in quick succession the gate closes, and after a round of fewer writes it opens.
 const BUDGET_PROPOSALS: u32 = 12;
+/// It also closes when this many writes are unanswered, as they are when each proposal takes long.
+const CROWD_WRITES: usize = 64;
 /// A round is given this much longer for each write of the last, since a node that busy has no time for small ones.
 const TIME_PER_WRITE: Duration = Duration::from_micros(2);
-const LONGEST_ROUND: Duration = Duration::from_millis(8);
+const MAX_TIME_FOR_WRITES: Duration = Duration::from_millis(6);
+/// And longer by this many times its wait for a core. On a machine that has none to spare, larger rounds are quicker.
+const LAG_FACTOR: u32 = 16;
+const LONGEST_ROUND: Duration = Duration::from_millis(24);
+/// How late tokio's timers are when nothing is wrong.
+const TIMER_STEP: Duration = Duration::from_millis(1);
 /// A proposal of this size has nothing to gain from waiting.
 const WORTHWHILE_BYTES: usize = 128 << 10;
 /// Writes without a fence are refused while this much is unanswered.
@@ -46,8 +53,10 @@ struct Gate {
     flying_writes: usize,
     /// The most that were unanswered at once in this round.
     peak_writes: usize,
-    /// How long answers have lately taken.
-    latency: Duration,
+    /// How long a round has lately had to wait for a core.
+    lag: Duration,
+    /// When the last round was over, until its first proposal leaves.
+    ended: Option<Instant>,
 }
 
 /// What some writes weigh together.
@@ -111,23 +120,25 @@ impl Pace {
         let mut gate = self.gate.lock();
         let unanswered = self.waiting_writes.fetch_sub(load.writes, Relaxed) + gate.flying_writes;
         gate.flying_writes += load.writes;
+        if let Some(ended) = gate.ended.take() {
+            gate.lag = (7 * gate.lag + ended.elapsed().min(LONGEST_ROUND / 3)) / 8;
+        }
         // A caller that waits for each answer before its next write has nothing to gather with.
         if gate.deadline.is_none() && unanswered > 1 && load.bytes < WORTHWHILE_BYTES {
             let now = Instant::now();
             let repaid = gate.repaid.map_or(now, |repaid| repaid.max(now)) + BUDGET / BUDGET_PROPOSALS;
             gate.repaid = Some(repaid);
-            if repaid >= now + BUDGET || unanswered >= tune("CROWD", 64) as usize {
+            if repaid >= now + BUDGET || unanswered >= CROWD_WRITES {
                 self.start_round(&mut gate, 0);
             }
         }
     }
 
-    pub fn answer(&self, load: Load, took: Duration) {
+    pub fn answer(&self, load: Load) {
         self.unanswered_bytes.fetch_sub(load.bytes, Relaxed);
         let mut gate = self.gate.lock();
         self.note_peak(&mut gate);
         gate.flying_writes -= load.writes;
-        gate.latency = (3 * gate.latency + took.min(Duration::from_millis(50))) / 4;
     }
 
     fn end_round(&self, round: u64) {
@@ -136,6 +147,8 @@ impl Pace {
             return;
         }
         self.round.store(round + 1, Relaxed);
+        let now = Instant::now();
+        gate.ended = gate.deadline.map(|deadline| now.min(deadline + TIMER_STEP));
         match self.waiting_writes.load(Relaxed) {
             writes if writes >= BUDGET_PROPOSALS as usize => self.start_round(&mut gate, writes),
             _ => {
@@ -152,21 +165,13 @@ impl Pace {
         let peak = std::mem::take(&mut gate.peak_writes);
         // Not quite all, so that a trickle of other writes does not hold up those who wait.
         self.expected_writes.store(peak - peak / 16, Relaxed);
-        let time = BUDGET + TIME_PER_WRITE.saturating_mul(last_writes as u32);
-        gate.deadline =
-            Some(Instant::now() + time.max(gate.latency * tune("LAT", 100) / 100).min(LONGEST_ROUND * tune("MAX", 1)));
+        let time = BUDGET + TIME_PER_WRITE.saturating_mul(last_writes as u32).min(MAX_TIME_FOR_WRITES);
+        gate.deadline = Some(Instant::now() + (time + LAG_FACTOR * gate.lag).min(LONGEST_ROUND));
     }
 
     fn note_peak(&self, gate: &mut Gate) {
         gate.peak_writes = gate.peak_writes.max(self.waiting_writes.load(Relaxed) + gate.flying_writes);
     }
-}
-
-pub fn tune(name: &str, default: u32) -> u32 {
-    static VARS: std::sync::LazyLock<Vec<(String, u32)>> = std::sync::LazyLock::new(|| {
-        std::env::vars().filter_map(|(k, v)| Some((k.strip_prefix("T_")?.to_owned(), v.parse().ok()?))).collect()
-    });
-    VARS.iter().find(|(k, _)| k == name).map_or(default, |(_, v)| *v)
 }
 
 #[cfg(test)]
@@ -182,7 +187,7 @@ mod tests {
         let pace = Arc::<Pace>::default();
         (0..writes).for_each(|_| pace.arrive(0));
         pace.depart(Load { writes, bytes: 0 });
-        pace.answer(Load { writes, bytes: 0 }, Duration::ZERO);
+        pace.answer(Load { writes, bytes: 0 });
         pace
     }
 
@@ -193,7 +198,7 @@ mod tests {
             pace.arrive(0);
             assert!(pace.lets_go(pace.round(), ONE));
             pace.depart(ONE);
-            pace.answer(ONE, Duration::ZERO);
+            pace.answer(ONE);
         }
     }
 

@@ -54,7 +54,6 @@ pub struct Callers {
     pace: Arc<Pace>,
     callers: Vec<Done>,
     load: Load,
-    left: Instant,
 }
 
 impl Queue {
@@ -162,7 +161,7 @@ impl Queue {
 
     fn depart(&self, Gathering { encoder, callers, load, .. }: Gathering) -> (Encoder, Callers) {
         self.pace.depart(load);
-        (encoder, Callers { pace: self.pace.clone(), callers, load, left: Instant::now() })
+        (encoder, Callers { pace: self.pace.clone(), callers, load })
     }
 }
 
@@ -179,7 +178,7 @@ impl Drop for Seal<'_> {
 impl Callers {
     pub fn answer(mut self, outcomes: impl IntoIterator<Item = Result<Written, Fault>>) {
         // Before the answers, since one may bring the caller's next write at once.
-        self.pace.answer(std::mem::take(&mut self.load), self.left.elapsed());
+        self.pace.answer(std::mem::take(&mut self.load));
         let mut outcomes = outcomes.into_iter();
         for done in self.callers.drain(..) {
             done(outcomes.next().unwrap_or_else(|| Err(unknown())));
@@ -193,9 +192,7 @@ impl Callers {
 
 impl Drop for Callers {
     fn drop(&mut self) {
-        if self.load.writes > 0 {
-            self.pace.answer(self.load, self.left.elapsed());
-        }
+        self.pace.answer(self.load);
         self.callers.drain(..).for_each(|done| done(Err(unknown())));
     }
 }

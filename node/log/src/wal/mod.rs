@@ -52,6 +52,8 @@ struct State {
     runtime: Option<Handle>,
     /// Whether the writer should take the buffer even though nobody waits for it.
     wanted: bool,
+    /// Whether the segment should end even though it is not full.
+    ending: bool,
     syncing_since: Option<Instant>,
     closed: bool,
 }
@@ -135,6 +137,14 @@ impl Wal {
     /// Waits until everything so far is synced.
     pub async fn sync(&self) -> io::Result<()> {
         self.request_sync().await.map_err(|_| closed())
+    }
+
+    /// Gives a position whose segment holds nothing from before the call.
+    pub async fn end_segment(&self) -> io::Result<u64> {
+        self.state.lock().ending = true;
+        self.sync().await?;
+        // The writer opens the next segment after it has answered.
+        self.sync().await.map(|()| self.end())
     }
 
     pub fn sync_blocking(&self) -> io::Result<()> {

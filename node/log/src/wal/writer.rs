@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::mem::swap;
+use std::mem::{swap, take};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -65,7 +65,7 @@ impl Writer<'_> {
             swap(&mut state.waiters, &mut self.waiters);
             let (end, written) = (state.end, state.end - self.buffer.len() as u64);
             state.groups.values_mut().for_each(|log| log.trim(written));
-            let segment_is_full = end - self.start >= self.wal.segment_bytes;
+            let segment_is_full = end - self.start >= if take(&mut state.ending) { 1 } else { self.wal.segment_bytes };
             if segment_is_full {
                 restate(&mut state)?;
             }
@@ -89,7 +89,7 @@ impl Writer<'_> {
     fn tell_waiters(&mut self) {
         let callers = self.waiters.extract_if(.., |waiter| matches!(waiter, Waiter::Caller(_)));
         callers.for_each(|caller| caller.tell(true));
-        let groups = std::mem::take(&mut self.waiters);
+        let groups = take(&mut self.waiters);
         let runtime = self.runtime.as_ref().filter(|_| groups.len() > 1);
         let tell = move || groups.into_iter().for_each(|group| group.tell(true));
         match runtime {
