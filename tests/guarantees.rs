@@ -12,7 +12,8 @@ fn every_test_that_the_guarantees_name_exists_and_runs() {
     let tests: Vec<_> = sources.flat_map(|file| tests_in(&std::fs::read_to_string(file).unwrap())).collect();
 
     let page = std::fs::read_to_string(root.join("docs/guarantees.md")).unwrap();
-    let rows: Vec<_> = page.lines().filter(|line| line.starts_with("| ") && !line.starts_with("| Promise ")).collect();
+    let tables = page.split("\n\n").filter(|block| block.starts_with("| Promise |"));
+    let rows: Vec<_> = tables.flat_map(|table| table.lines().skip(2)).collect();
     assert!(!rows.is_empty());
     for row in rows {
         let named: Vec<_> = row.rsplit('|').nth(1).unwrap().split('`').skip(1).step_by(2).collect();

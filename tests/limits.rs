@@ -127,9 +127,9 @@ async fn large_bodies_of_tiny_values_are_parsed_two_at_a_time_and_the_next_is_to
         )
     };
     let hold = async |filler: &str, calls: usize| {
-        let answer = tokio::spawn(chat(filler));
+        let request = tokio::spawn(chat(filler)).abort_handle();
         until("the model call", async || (provider.open_responses() == calls).then_some(())).await;
-        answer
+        request
     };
     let (first, _second) = (hold("0,", 1).await, hold("0,", 2).await);
     assert_eq!(chat("0,").await.unwrap().status, 503);
