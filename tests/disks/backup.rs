@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use crate::rig::{Node, Provider, Ran, answer, custom, cut_in_half, fascicle, flip_a_bit, run, says};
+use crate::rig::{Cluster, Node, Provider, Ran, answer, custom, cut_in_half, fascicle, flip_a_bit, run, says};
 
 pub async fn back_up(node: &Node) -> PathBuf {
     let file = node.launch.root().join("backup");
@@ -45,6 +45,25 @@ async fn a_restored_node_has_the_threads_agents_tokens_and_keys() {
     assert_eq!(copy.with_key("once").post(&path, json!([custom("x".repeat(5 << 20))])).await.ok(), json!({"seq": 2}));
     assert_eq!(copy.get("/v1/threads/deleted").await.status, 410);
     assert_eq!(answer(&copy.ask(&talk, "again").await), "after");
+}
+
+#[tokio::test]
+async fn the_last_node_of_three_gives_a_backup_without_a_quorum() {
+    let mut cluster = Cluster::start(3).await;
+    cluster.protected().await;
+    let thread = cluster.nodes[0].plain_thread().await;
+    let survivor = (cluster.owner(&thread).await + 1) % 3;
+    let mut live = cluster.nodes[survivor].client().await.subscribe(&thread, Default::default()).await.unwrap();
+    cluster.nodes[survivor].patiently(&format!("/v1/threads/{thread}/entries"), json!([custom("kept")])).await;
+    while live.next().await.unwrap().unwrap().time.seq < 2 {}
+    let log = cluster.nodes[survivor].entries(&thread).await;
+    (0..3).filter(|index| *index != survivor).for_each(|index| cluster.nodes[index].kill());
+
+    let (node, file) = (&cluster.nodes[survivor], cluster.nodes[survivor].launch.root().join("backup"));
+    node.cli(&["backup", file.to_str().unwrap(), "--this-node"]).await.ok();
+    let copy = restored(&file).await;
+    assert_eq!(copy.entries(&thread).await, log);
+    copy.append(&thread, "and goes on").await;
 }
 
 #[tokio::test]

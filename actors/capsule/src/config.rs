@@ -66,11 +66,13 @@ pub struct Limits {
     pub heap_mib: u64,
     /// Processes of all of a capsule's commands together.
     pub processes: usize,
+    /// What commands must leave free on the disks that they write to, which the node's log may share.
+    pub disk_reserve_mib: u64,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { memory_mib: 2048, heap_mib: 256, processes: 256 }
+        Self { memory_mib: 2048, heap_mib: 256, processes: 256, disk_reserve_mib: 1024 }
     }
 }
 

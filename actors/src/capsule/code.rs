@@ -98,6 +98,11 @@ pub(crate) struct Trial {
 }
 
 impl Capsules {
+    /// Removes the files of the agents that are no longer deployed or running.
+    pub fn forget_unused_code(&self) {
+        self.library.by_folder.lock().retain(|(known, _)| known.strong_count() > 0);
+    }
+
     pub(super) async fn code(&self, folder: &Arc<Folder>) -> Result<Arc<Code>, String> {
         self.library.slot(folder).get_or_try_init(|| self.load(folder)).await.cloned()
     }

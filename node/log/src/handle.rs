@@ -74,6 +74,11 @@ impl Log {
         self.local.storage.health.failure().await
     }
 
+    /// Whether this node has found damage in its history.
+    pub fn is_damaged(&self) -> bool {
+        self.local.storage.health.damage().is_some()
+    }
+
     pub fn shard_count(&self) -> u16 {
         self.cluster.shard_count()
     }

@@ -17,6 +17,10 @@ pub struct Backup {
     /// Where to write it. An earlier backup there is replaced only once the new one is whole
     file: PathBuf,
 
+    /// Read only this node's replicas, when its cluster has lost its majority for good. The last writes may be missing
+    #[arg(long)]
+    this_node: bool,
+
     #[command(flatten)]
     target: Target,
 }
@@ -42,7 +46,7 @@ impl Backup {
         // Its mode is 0600.
         let mut draft = tempfile::NamedTempFile::new_in(dir).with_context(cannot_write)?;
         let client = self.target.connect().await?;
-        let BackupBegun { id, estimated_bytes } = client.post("/v1/backups", &json!({})).await?;
+        let BackupBegun { id, estimated_bytes } = client.post("/v1/backups", &json!({"thisNode": self.this_node})).await?;
         let bar = progress(estimated_bytes)?;
         for number in 0.. {
             let path = format!("/v1/backups/{id}/{number}");

@@ -13,9 +13,10 @@ use fascicle_wire::api::{BackupBegun, Scope};
 use fascicle_wire::{Code, Fault};
 use futures_util::TryStreamExt;
 use parking_lot::Mutex;
+use serde::Deserialize;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Answer, Body, Nothing, Path};
+use super::{Answer, Body, Path};
 use crate::{Caller, Service};
 
 const PIECE_BYTES: usize = 2 << 20;
@@ -27,6 +28,12 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 type Fetch = (u64, oneshot::Sender<Result<Bytes, Fault>>);
 type Open = Arc<Mutex<HashMap<String, mpsc::Sender<Fetch>>>>;
 
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+struct Wish {
+    this_node: bool,
+}
+
 pub fn routes() -> Router<Service> {
     let routes = Router::new().route("/v1/backups", post(begin)).route("/v1/backups/{id}/{piece}", get(piece));
     routes.layer(Extension(Open::default()))
@@ -36,7 +43,7 @@ async fn begin(
     State(service): State<Service>,
     Extension(open): Extension<Open>,
     caller: Caller,
-    _: Body<Nothing>,
+    Body(Wish { this_node }): Body<Wish>,
 ) -> Answer<Json<BackupBegun>> {
     caller.may(Scope::Admin)?;
     let (id, (sender, fetches)) = (service.log().mint_id(None), mpsc::channel(1));
@@ -48,7 +55,7 @@ async fn begin(
         }
         open.insert(id.clone(), sender);
     }
-    let backup = service.log().backup().await?;
+    let backup = service.log().backup(this_node).await?;
     tracing::info!(by = caller.token().id, "began a backup");
     let estimated_bytes = backup.estimated_bytes;
     tokio::spawn(hand_out(backup, fetches));

@@ -41,6 +41,8 @@ async fn metrics(State(service): State<Service>, parts: Parts) -> Answer {
     page.sample(format_args!("build_info{{version=\"{}\"}}", env!("CARGO_PKG_VERSION")), 1);
     let owned = (0..log.shard_count()).filter(|&shard| log.ownership(shard).borrow().is_some()).count();
     page.gauge("members", "Nodes in the cluster", log.client_addresses().borrow().len());
+    page.gauge("protected", "1 if any one node can fail and nothing is lost", u8::from(log.status().await.protected));
+    page.gauge("damaged", "1 if this node has found damage in its history", u8::from(log.is_damaged()));
     page.gauge("shards_owned", "Shards whose threads run on this node", owned);
     page.gauge("shards_ownerless", "Shards with no owner that this node knows of", ownerless_shards(&service));
     page.gauge("threads_awake", "Threads that have an actor on this node", service.actors().awake_threads());

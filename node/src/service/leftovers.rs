@@ -1,4 +1,4 @@
-//! Removes the workspaces of deleted threads that their deletion did not reach.
+//! Removes the workspaces of deleted threads that their deletion did not reach, and the code of removed agents.
 //!
 //! An owner removes its own copy at once. Other nodes can hold copies that were set aside after a failover, and a crash
 //! can come between a deletion and the removal.
@@ -19,6 +19,7 @@ impl Service {
         let every = self.settings().erase_every.min(AT_LEAST_EVERY);
         sleep(every.min(FIRST_AFTER)).await;
         loop {
+            self.capsules().forget_unused_code();
             let workspaces = self.capsules().workspaces().clone();
             for (thread, folder) in tokio::task::spawn_blocking(move || workspaces.folders()).await.unwrap_or_default()
             {

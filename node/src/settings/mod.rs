@@ -235,6 +235,7 @@ impl Settings {
             ("json-depth", limits.json_depth as u64, 1, MAX_DEPTH as u64),
             ("thread-id-bytes", limits.thread_id_bytes as u64, 64, 255),
             ("bodies-bytes", limits.bodies_bytes as u64, limits.request_bytes as u64, 1 << 40),
+            ("checkpoint-bytes", limits.checkpoint_bytes, 1024, 1 << 40),
             ("http-connections", limits.http_connections as u64, 1, 1 << 24),
             ("command-s", limits.command_s, 1, 1_000_000_000),
             ("stall-s", limits.stall_s, 1, 86_400),

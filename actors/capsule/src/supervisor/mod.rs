@@ -38,6 +38,9 @@ use crate::{
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(320);
 
+/// What commands may still write on a disk that is past its reserve, so that they can tidy up.
+const DISK_GRACE_MIB: u64 = 16;
+
 const TERMINATION_GRACE: Duration = Duration::from_secs(2);
 
 /// Forks a supervisor for each lifeline that the node sends.
@@ -116,6 +119,8 @@ struct Supervisor {
     census_at: Option<Instant>,
     pause: Duration,
     population: usize,
+    /// The free space when the present commands began.
+    free_mib: u64,
     frozen: bool,
     /// Processes that were sent SIGTERM, each with its deadline and a descriptor that tells whether its id is still its own.
     terminated: Vec<(Instant, Pid, OwnedFd)>,
@@ -138,6 +143,7 @@ impl Supervisor {
             census_at: None,
             pause: SHORTEST_PAUSE,
             population: 0,
+            free_mib: 0,
             frozen: false,
             terminated: Vec::new(),
         })
@@ -208,6 +214,9 @@ impl Supervisor {
         channel::send(&launcher.socket, &id, &fds).map_err(|error| format!("the sandbox takes no command: {error}"))?;
         self.pause = SHORTEST_PAUSE;
         let soon = Instant::now() + self.pause;
+        if self.census_at.is_none() {
+            self.free_mib = free_mib(&self.config);
+        }
         self.census_at = Some(self.census_at.map_or(soon, |planned| planned.min(soon)));
         Ok(())
     }
@@ -336,9 +345,17 @@ impl Supervisor {
         let families: Vec<_> = self.commands().into_iter().map(|root| tree::walk(vec![root], drop)).collect();
         let population = families.iter().map(Vec::len).sum();
         let limits = self.config.limits;
-        if population > limits.processes {
+        let (free_mib, reserve_mib) = (free_mib(&self.config), limits.disk_reserve_mib);
+        let excess = if population > limits.processes {
+            Some(format!("the capsule passed its limit of {} processes", limits.processes))
+        } else if free_mib < reserve_mib.min(self.free_mib.saturating_sub(DISK_GRACE_MIB)) {
+            self.free_mib = free_mib;
+            Some(format!("the disk is filling up, and commands must leave {reserve_mib} MiB free; delete some files"))
+        } else {
+            None
+        };
+        if let Some(reason) = excess {
             // Killing only the largest family would leave a fork bomb's orphans to carry on.
-            let reason = format!("the capsule passed its limit of {} processes", limits.processes);
             families.iter().for_each(|family| self.blame(family[0], &reason));
             tree::signal(&tree::freeze(|| self.commands()), Signal::KILL);
         } else {
@@ -365,6 +382,12 @@ impl Supervisor {
             ward.reason = Some(reason.to_owned());
         }
     }
+}
+
+/// On the fuller of the disks that commands write to.
+fn free_mib(config: &Config) -> u64 {
+    let disks = [&config.workspace, &config.scratch].into_iter().filter_map(|dir| rustix::fs::statvfs(dir).ok());
+    disks.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) >> 20).min().unwrap_or(u64::MAX)
 }
 
 fn place_of(command: Pid) -> Option<Place> {

@@ -9,7 +9,7 @@
 use std::io;
 
 use bytes::Bytes;
-use fascicle_wire::Fault;
+use fascicle_wire::{Code, Fault};
 use futures_util::future::try_join_all;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
@@ -22,6 +22,7 @@ use super::identity::Authority;
 use super::request::Request;
 use crate::Log;
 use crate::folder::FORMAT;
+use crate::group::Group;
 use crate::peer::{Exchange, Lane};
 use crate::raft::{GroupId, META, group_name};
 use crate::store::{SnapshotData, is_last_chunk};
@@ -48,12 +49,14 @@ enum Source {
 }
 
 impl Log {
-    pub async fn backup(&self) -> Result<Backup, Fault> {
+    /// With `this_node` it asks no other, and so needs no quorum, but has only what this node's replicas have applied.
+    pub async fn backup(&self, this_node: bool) -> Result<Backup, Fault> {
         let cluster = &self.cluster;
         // Every view is opened before any is read, so that the shards are of nearly one moment. The metadata's comes
         // last, so that it has every agent that a thread names.
-        let mut sources = try_join_all((0..cluster.shards).map(|shard| cluster.backup_source(shard))).await?;
-        sources.insert(0, cluster.backup_source(META).await?);
+        let source = |group| cluster.backup_source(group, this_node);
+        let mut sources = try_join_all((0..cluster.shards).map(source)).await?;
+        sources.insert(0, source(META).await?);
 
         let header = Header { shards: cluster.shards, authority: cluster.identity.credentials().authority.clone() };
         let mut header = serde_json::to_vec(&header).map_err(Fault::internal)?;
@@ -69,10 +72,18 @@ impl Log {
 }
 
 impl Cluster {
-    async fn backup_source(&self, group: GroupId) -> Result<(u64, Source), Fault> {
+    async fn backup_source(&self, group: GroupId, this_node: bool) -> Result<(u64, Source), Fault> {
+        let here = |(bytes, data)| (bytes, Source::Here(Box::new(data)));
+        if this_node {
+            let Some(replica) = self.local.group(group) else {
+                let lacking = format_args!("node {} has no replica of {}", self.me, group_name(group));
+                return Err(Fault::new(Code::Conflict, lacking));
+            };
+            return self.applied_snapshot(&replica).await.map(here);
+        }
         let open = |owner| async move {
             if owner == self.me {
-                return self.fresh_snapshot(group).await.map(|(bytes, data)| (bytes, Source::Here(Box::new(data))));
+                return self.fresh_snapshot(group).await.map(here);
             }
             let mut exchange = self.peers.open(owner, Lane::Requests).await?;
             exchange.send(&Request::Backup(group), &[]).await?;
@@ -85,7 +96,11 @@ impl Cluster {
     async fn fresh_snapshot(&self, group: GroupId) -> Result<(u64, SnapshotData), Fault> {
         let replica = self.replica(group)?;
         replica.barrier().await?;
-        let machine = replica.machine.clone();
+        self.applied_snapshot(&replica).await
+    }
+
+    async fn applied_snapshot(&self, replica: &Group) -> Result<(u64, SnapshotData), Fault> {
+        let (group, machine) = (replica.id, replica.machine.clone());
         if machine.storage.health.is_disk_full() {
             return Err(Fault::unavailable(format_args!("the disk of node {} is full", self.me)));
         }
