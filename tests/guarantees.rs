@@ -24,10 +24,12 @@ fn every_test_that_the_guarantees_name_exists_and_runs() {
     }
 }
 
-/// The functions that directly follow a test attribute, which leaves out those that are then marked as ignored.
+/// The functions that directly follow a test attribute, which leaves out those that are then marked as ignored, and the
+/// teams' scenarios, which share their tests' clusters.
 fn tests_in(source: &str) -> Vec<String> {
     let lines = source.lines().map(str::trim);
-    let marked =
-        lines.clone().zip(lines.skip(1)).filter(|(above, _)| *above == "#[test]" || above.starts_with("#[tokio::test"));
+    let marked = lines.clone().zip(lines.skip(1)).filter(|(above, line)| {
+        *above == "#[test]" || above.starts_with("#[tokio::test") || line.ends_with("(scene: Scene) {")
+    });
     marked.filter_map(|(_, line)| Some(line.split_once("fn ")?.1.split_once('(')?.0.to_owned())).collect()
 }

@@ -3,7 +3,6 @@
 // A test that starts a cluster nests many futures.
 #![recursion_limit = "256"]
 
-#[allow(dead_code, unused_imports, reason = "the rig is a library for the topics")]
 mod rig;
 
 mod access;

@@ -201,6 +201,12 @@ async fn a_missing_server_fails_the_invocation_unless_it_is_optional() {
 }
 
 #[tokio::test]
+async fn a_misspelt_denial_fails_the_invocation() {
+    let desk = with_program("[policy]\ntools = { box = { allow = [\"*\"], deny = [\"Rnu\"] } }\n").await;
+    desk.cli(&["ask", "helper", "hi"]).await.failed("it has \"run\"");
+}
+
+#[tokio::test]
 async fn a_wrong_table_is_refused_with_its_line() {
     let provider = Provider::start([]).await;
     for (table, cause) in [

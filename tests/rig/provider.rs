@@ -38,7 +38,6 @@ enum Step {
 #[derive(Clone, Default)]
 pub struct Reply {
     status: Option<u16>,
-    headers: Vec<(&'static str, String)>,
     steps: VecDeque<Step>,
 }
 
@@ -65,11 +64,6 @@ impl Reply {
 
     pub fn failure(status: u16, message: &str) -> Self {
         Self { status: Some(status), ..Self::new() }.raw(json!({"error": {"message": message}}).to_string())
-    }
-
-    pub fn header(mut self, name: &'static str, value: &str) -> Self {
-        self.headers.push((name, value.into()));
-        self
     }
 
     pub fn raw(self, bytes: impl Into<Bytes>) -> Self {
@@ -248,7 +242,6 @@ async fn complete(
     });
     let kind = if reply.status.is_some() { "application/json" } else { "text/event-stream" };
     let response = Response::builder().status(reply.status.unwrap_or(200)).header("content-type", kind);
-    let response = reply.headers.into_iter().fold(response, |response, (name, value)| response.header(name, value));
     response.body(Body::from_stream(body)).unwrap()
 }
 

@@ -34,7 +34,10 @@ fn conversation(payload: Payload) -> Option<Payload> {
     Some(match payload {
         Payload::UserMessage(_) | Payload::AgentMessage(_) | Payload::MessageDelta(_) => payload,
         Payload::InputWithdrawn(_) | Payload::ContextReset(_) | Payload::TurnStart(_) => payload,
-        Payload::PathwayStart(_) | Payload::SubagentStart(_) | Payload::SubagentComplete(_) => payload,
+        Payload::PathwayStart(_) => payload,
+        // A child's prompt and result are a command's argument and value.
+        Payload::SubagentStart(it) => keep!(SubagentStart from it: id, command_id, mode),
+        Payload::SubagentComplete(it) => keep!(SubagentComplete from it: id, command_id, duration_ms),
         Payload::ThreadStart(it) => {
             keep!(ThreadStart from it: schema_version, agent_id, authenticated, agent_name, thread_name)
         }
@@ -53,11 +56,14 @@ fn conversation(payload: Payload) -> Option<Payload> {
         Payload::PathwayError(it) => {
             keep!(PathwayError from it: pathway, invocation_id, messages; error = FAILED.into())
         }
-        Payload::SubagentError(it) => Payload::SubagentError(SubagentError { error: FAILED.into(), ..it }),
+        Payload::SubagentError(it) => keep!(SubagentError from it: id, command_id; error = FAILED.into()),
         Payload::SubagentEntry(it) => {
             // Each level is a level of JSON, so the limit on its depth bounds this recursion.
-            let entry = Json::of(&it.entry.decode::<Entry>().ok()?.into_conversation()?).ok()?;
-            Payload::SubagentEntry(SubagentEntry { entry, ..it })
+            let entry = it.entry.decode::<Entry>().ok()?.into_conversation()?;
+            if matches!(entry.payload, Payload::UserMessage(_) | Payload::InputQueued(_)) {
+                return None;
+            }
+            Payload::SubagentEntry(SubagentEntry { entry: Json::of(&entry).ok()?, ..it })
         }
         Payload::AgentError(error) => Payload::AgentError(match error {
             AgentError::Auth { .. } | AgentError::Rate { .. } | AgentError::MiddlewareRejected { .. } => error,
@@ -96,6 +102,7 @@ mod tests {
             "provider": "SECRET", "model": "m", "durationMs": 1,
             "tokens": {"in": 1, "out": 1, "total": 2}, "cost": {"in": 1.0, "out": 1.0, "total": 2.0},
         });
+        let total = json!({"tokens": billing["tokens"], "cost": billing["cost"]});
         let call = json!({"callId": "c", "tool": "shell", "arguments": {"code": "SECRET"}});
         let mut entries = vec![
             json!({"type": "axon:agent:thinking:delta", "payload": {"content": "SECRET"}}),
@@ -103,10 +110,14 @@ mod tests {
             json!({"type": "tool:call", "payload": call}),
             json!({"type": "model:end", "payload": {"attempt": 1, "stopReason": "toolUse", "calls": [call], "blocks": "SECRET"}}),
             json!({"type": "pathway:error", "payload": {"pathway": "p", "invocationId": "i", "error": "SECRET"}}),
+            json!({"type": "subagent:start", "payload": {"id": "s", "commandId": "c", "prompt": "SECRET", "mode": "stream"}}),
+            json!({"type": "subagent:complete", "payload": {"id": "s", "commandId": "c", "durationMs": 1, "text": "SECRET", "billing": total}}),
+            json!({"type": "subagent:error", "payload": {"id": "s", "commandId": "c", "error": "SECRET", "billing": total}}),
+            in_subagent(json!({"type": "user:message", "payload": {"content": "SECRET"}})),
         ];
         for _ in 0..3 {
             let seen = seen(&entries);
-            assert_eq!(seen.iter().map(|entry| &entry["time"]["seq"]).collect::<Vec<_>>(), [2, 4, 5]);
+            assert_eq!(seen.iter().map(|entry| &entry["time"]["seq"]).collect::<Vec<_>>(), [2, 4, 5, 6, 7, 8]);
             let text = json!(seen).to_string();
             assert!(text.contains("hello") && !text.contains("SECRET") && !text.contains("cost"), "{text}");
             entries = entries.into_iter().map(in_subagent).collect();

@@ -43,3 +43,22 @@ pub(super) fn review(folder: &Folder, code: &Code) -> Result<Vec<String>, String
     }
     Ok(warnings)
 }
+
+/// Refuses a `deny` or `escalate` that nearly names one of a server's `tools`, since that tool would run unchecked.
+pub(super) fn check_restrictions<'a>(
+    folder: &Folder,
+    server: &str,
+    tools: impl Iterator<Item = &'a String> + Clone,
+) -> Result<(), String> {
+    let Some(Rule::Table(rules)) = &folder.config.policy.tools else { return Ok(()) };
+    let Some(Rule::Table(lists)) = rules.get(server) else { return Ok(()) };
+    let names = lists.deny.iter().chain(&lists.escalate).filter(|pattern| !pattern.contains('*'));
+    for name in names.filter(|name| tools.clone().all(|tool| tool != *name)) {
+        let is_near = |tool: &&String| strsim::damerau_levenshtein(&tool.to_lowercase(), &name.to_lowercase()) <= 2;
+        if let Some(tool) = tools.clone().find(is_near) {
+            let problem = format!("names {name:?}, which the server lacks; it has {tool:?}");
+            return Err(folder.error_at(&["policy", "tools", server], &problem));
+        }
+    }
+    Ok(())
+}

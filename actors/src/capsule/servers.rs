@@ -12,6 +12,7 @@ use fascicle_wire::{Json, Payload};
 use futures_util::future::join_all;
 use serde_json::{Map, Value, json};
 
+use super::review;
 use super::session::Kit;
 use super::{Command, Session, arguments, text};
 use crate::mcp::{Catalog, Link, Progress, Server};
@@ -42,6 +43,7 @@ pub(super) async fn add_tools(kit: &Kit, agent: &mut Definition) -> Result<Vec<S
     for ((module, settings), catalog) in servers.into_iter().zip(catalogs) {
         match catalog {
             Ok(catalog) => {
+                review::check_restrictions(&kit.folder, module, catalog.tools.keys())?;
                 let is_offered = |(function, tool): &(&String, &Tool)| {
                     !matches!(permissions.judge(Action::Tool { module, function }), Verdict::Deny { .. })
                         && agent.tools.iter().all(|own| own.name() != tool.name())

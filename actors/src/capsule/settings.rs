@@ -35,7 +35,7 @@ pub struct CapsuleConfig {
 
 impl Default for CapsuleConfig {
     fn default() -> Self {
-        let Limits { memory_mib, heap_mib, processes } = Limits::default();
+        let Limits { memory_mib, heap_mib, processes, .. } = Limits::default();
         Self {
             workspace: None,
             read: Vec::new(),
@@ -111,7 +111,7 @@ impl Capsules {
     /// All but the folders and the network.
     pub(super) fn config(&self, folder: &Folder) -> Config {
         let CapsuleConfig { ref read, memory_mib, heap_mib, processes, .. } = folder.config.capsule;
-        let limits = Limits { memory_mib, heap_mib, processes };
+        let limits = Limits { memory_mib, heap_mib, processes, ..Limits::default() };
         Config { readable: read.clone(), env: folder.environment(), limits, ..self.bare_config() }
     }
 }

@@ -172,7 +172,8 @@ impl Draft {
     }
 }
 
-pub(super) const NO_RECIPIENT: &str = "reply_required needs a recipient: ping a member";
+pub(super) const NO_RECIPIENT: &str =
+    "reply_required needs a recipient: ping a member by its id, since \"all\" takes only those with work";
 
 #[cfg(test)]
 mod tests {

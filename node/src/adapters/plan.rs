@@ -12,7 +12,7 @@ use fascicle_wire::payload::ClientMessage;
 use super::chat::{Chat, Repeat, hash};
 use super::recent::Input;
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Plan {
     /// The message has been answered, or is being.
     Replay { invocation: String, seq: u64 },
@@ -31,6 +31,8 @@ pub struct Planner<'a> {
     /// The hash of the text of the user message before the last.
     previous_text: Option<u128>,
     seen: Seen,
+    /// The plan unless an earlier input has the message's id, and the invocation that would then have to be cancelled.
+    unless_edited: Option<(Plan, Option<String>)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,14 +53,18 @@ impl<'a> Planner<'a> {
             places.insert(message.before.clone(), index);
         }
         let previous_text = said().nth_back(1).map(|(_, user)| hash(&user.text()));
-        Self { chat, message, places, previous_text, seen: Seen::Nothing }
+        Self { chat, message, places, previous_text, seen: Seen::Nothing, unless_edited: None }
     }
 
     pub fn restart(&mut self) {
-        self.seen = Seen::Nothing;
+        (self.seen, self.unless_edited) = (Seen::Nothing, None);
     }
 
     pub fn see(&mut self, input: &Input) -> Option<Plan> {
+        if let Some((_, running)) = &self.unless_edited {
+            input.client.as_ref().filter(|logged| logged.id == self.chat.id)?;
+            return Some(running.clone().map_or_else(|| Self::cut_at(input, 0), Plan::Cancel));
+        }
         let Some(logged) = &input.client else {
             let is_newest = self.seen == Seen::Nothing;
             self.seen = if is_newest { Seen::Others } else { self.seen };
@@ -68,6 +74,11 @@ impl<'a> Planner<'a> {
         if std::mem::replace(&mut self.seen, Seen::Own) != Seen::Own
             && let Some(plan) = self.follow(input, logged)
         {
+            // From a client that sends whole histories, a lone message may be its first, changed.
+            if self.is_alone() && self.chat.id.is_some() && !logged.before.is_empty() {
+                self.unless_edited = Some((plan, (!input.has_ended).then(|| input.invocation.clone())));
+                return None;
+            }
             return Some(plan);
         }
         if !input.has_ended {
@@ -75,11 +86,18 @@ impl<'a> Planner<'a> {
         }
         // Every message that comes alone has nothing before it, so only the id tells those apart.
         let import_from = *self.places.get(&logged.before).filter(|_| !self.is_alone() || logged.id == self.chat.id)?;
-        Some(input.cut.map_or(Self::ANEW, |cut| Plan::Send { forget_from: Some(cut), import_from }))
+        Some(Self::cut_at(input, import_from))
+    }
+
+    fn cut_at(input: &Input, import_from: usize) -> Plan {
+        input.cut.map_or(Self::ANEW, |cut| Plan::Send { forget_from: Some(cut), import_from })
     }
 
     /// The plan when no input has settled it.
     pub fn finish(&self) -> Plan {
+        if let Some((plan, _)) = &self.unless_edited {
+            return plan.clone();
+        }
         match self.seen {
             Seen::Nothing if self.is_alone() => Plan::Send { forget_from: None, import_from: 0 },
             Seen::Others if self.is_alone() => self.append(),
@@ -164,6 +182,7 @@ mod tests {
         assert_eq!(plan(&thread, chat("abc")), send(30, 4));
         assert_eq!(plan(&thread, chat("ax")), send(20, 2));
         assert_eq!(plan(&thread, chat("xyz")), send(10, 0));
+        assert_eq!(plan(&thread, Chat { id: Some("a".into()), ..chat("x") }), send(10, 0));
         assert_eq!(plan(&inputs(&["a", "b", "c"]), Chat { is_edit: true, ..chat("b") }), send(20, 0));
     }
 

@@ -46,7 +46,8 @@ impl Backup {
         // Its mode is 0600.
         let mut draft = tempfile::NamedTempFile::new_in(dir).with_context(cannot_write)?;
         let client = self.target.connect().await?;
-        let BackupBegun { id, estimated_bytes } = client.post("/v1/backups", &json!({"thisNode": self.this_node})).await?;
+        let BackupBegun { id, estimated_bytes } =
+            client.post("/v1/backups", &json!({"thisNode": self.this_node})).await?;
         let bar = progress(estimated_bytes)?;
         for number in 0.. {
             let path = format!("/v1/backups/{id}/{number}");

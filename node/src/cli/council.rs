@@ -5,7 +5,7 @@ use fascicle_actors::council::{
 use fascicle_client::{Client, SubscribeOptions, path_segment};
 use fascicle_wire::Payload;
 use fascicle_wire::api::CreateThread;
-use fascicle_wire::payload::{ComplaintStatus, CouncilEntry, CouncilKind};
+use fascicle_wire::payload::{AuthorKind, ComplaintStatus, CouncilEntry, CouncilKind};
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use serde::{Deserialize, Serialize};
 
@@ -273,6 +273,7 @@ impl Output {
         let CouncilEntry { entry_id, thread_id, author, .. } = entry;
         let mut heading =
             vec![format!("#{entry_id}"), terminal::time(entry.created_at), author.clone(), word(entry.kind)];
+        heading.extend((entry.author_kind != AuthorKind::Member).then(|| format!("({})", word(entry.author_kind))));
         heading.extend((thread_id != entry_id).then(|| format!("in #{thread_id}")));
         heading.extend(entry.reply_to.map(|request| format!("answers #{request}")));
         heading.extend((!entry.ping.is_empty()).then(|| format!("pings {}", entry.ping.join(", "))));

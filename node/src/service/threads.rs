@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fascicle_actors::council::log_id;
 use fascicle_actors::{Control, Outcome};
 use fascicle_wire::api::{Accepted, CreateThread, Scope, SendMessage, ThreadInfo, ThreadList};
 use fascicle_wire::journal::{Action, Receipt, RequestId, Write, Written};
@@ -39,6 +40,11 @@ impl Service {
     ) -> Result<String, Fault> {
         if let Some(agent) = &wish.agent {
             self.agent(agent).await?;
+        }
+        if let Some(group) = &wish.group
+            && self.log().thread(&log_id(group)).await.is_err_and(|fault| fault.code == Code::Gone)
+        {
+            return Err(Fault::new(Code::Gone, format_args!("the group {group:?} was deleted; choose another name")));
         }
         let id = wish.id.clone().unwrap_or_else(|| {
             let route = match (&wish.name, &request) {

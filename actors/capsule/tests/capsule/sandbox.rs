@@ -154,7 +154,8 @@ async fn memory_and_process_count_are_limited_and_the_capsule_goes_on() {
 async fn a_command_that_eats_into_the_disks_reserve_is_killed() {
     for mut rig in Rig::tiers() {
         rig.config.limits.disk_reserve_mib = u64::MAX;
-        let (capsule, filling) = (rig.start(), "for i in $(seq 200); do head -c 4000000 /dev/zero >>f; sleep 0.02; done");
+        let (capsule, filling) =
+            (rig.start(), "for i in $(seq 200); do head -c 4000000 /dev/zero >>f; sleep 0.02; done");
         let reason = finish(spawn(&capsule, filling).await).await.1.reason.unwrap();
         assert!(reason.contains("the disk is filling up"), "{reason}");
     }

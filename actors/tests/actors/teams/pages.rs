@@ -9,7 +9,7 @@ use fascicle_wire::{Batch, Payload};
 use super::*;
 
 #[tokio::test]
-async fn a_page_reads_its_own_entries_and_one_more_wherever_it_is() {
+async fn a_page_reads_only_the_stretch_of_its_entries_and_one_more_wherever_it_is() {
     let rig = Rig::empty().await;
     let root = rig.publish(note("0")).await.unwrap().entry_id;
     for n in 1..120 {
@@ -20,7 +20,7 @@ async fn a_page_reads_its_own_entries_and_one_more_wherever_it_is() {
         let query = ReadQuery { thread_id, after: Some(root + 60), limit: Some(5), group_id: None };
         assert_eq!(rig.council().read(query).await.unwrap().entries.len(), 5);
     }
-    assert_eq!(rig.journal.entries_read.load(Ordering::Relaxed) - before, 12);
+    assert_eq!(rig.journal.entries_read.load(Ordering::Relaxed) - before, 11 + 6);
 }
 
 #[tokio::test]
