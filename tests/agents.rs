@@ -133,9 +133,10 @@ async fn deploy_warns_of_what_is_probably_a_mistake_and_refuses_a_policy_for_no_
     with("[mcp.bank]\ncommand = \"x\"\n").await.failed("mcp.bank has the name of a module");
     assert_eq!(with("[policy]\ntools = { bank = true }\n").await.stderr, "");
     let toml = "[env]\nneeds = [\"TOKEN\"]\n[mcp.idle]\ncommand = \"x\"\n\
-                [policy]\ntools = { bank = { allow = [\"*\"], deny = [\"pya\"] } }\n";
+                [policy]\ntools = { bank = { allow = [\"*\"], deny = [\"pya\"] } }\n\
+                council = { allow = [\"*\"], deny = [\"publsh\"] }\n";
     let ran = with(toml).await;
-    for warning in ["TOKEN is in env.needs", "mcp.idle is never used", "names \"pya\""] {
+    for warning in ["TOKEN is in env.needs", "mcp.idle is never used", "names \"pya\"", "names \"publsh\""] {
         assert!(ran.status.success() && ran.stderr.contains(warning), "{ran:?}");
     }
 }

@@ -120,6 +120,8 @@ async fn each_failure_is_one_line_with_its_cause() {
     node.cli(&["ask", "demo"]).await.failed("<TEXT>");
     node.cli(&["tial"]).await.failed("tail");
     node.cli(&["token", "create", "--scope", "send", "--max-spend-usd", "nan"]).await.failed("number");
+    let mistyped = node.cli(&["token", "create", "--scope", "send", "--agent", "demo", "--agent", "dmeo"]).await;
+    assert!(mistyped.stderr.contains("no agent named \"dmeo\"") && !mistyped.stderr.contains("demo"), "{mistyped:?}");
     let alone = |words: &[&str]| {
         let mut command = fascicle();
         command.args(words).env("XDG_DATA_HOME", node.launch.root());

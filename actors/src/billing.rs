@@ -2,13 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use fascicle_engine::Bill;
+use fascicle_engine::{Bill, nano_usd};
 use fascicle_wire::payload::{Billing, BillingTotal, Cost, Tokens};
 use serde::{Deserialize, Serialize};
-
-pub(crate) fn nano_usd(usd: f64) -> u64 {
-    (usd * 1e9).round() as u64
-}
 
 fn cost(input_nano_usd: u64, output_nano_usd: u64) -> Cost {
     let usd = |nano: u64| nano as f64 / 1e9;

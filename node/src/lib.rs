@@ -33,9 +33,8 @@ mod registry;
 pub mod service;
 mod settings;
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 pub use access::Caller;
+pub use fascicle_log::now_ms;
 pub use metrics::{Latency, Metrics};
 pub use node::Node;
 pub use registry::{Registry, Source};
@@ -45,8 +44,3 @@ pub use {
     fascicle_actors as actors, fascicle_capsule as capsule, fascicle_client as client, fascicle_engine as engine,
     fascicle_wire as wire,
 };
-
-/// Wall-clock milliseconds since the Unix epoch.
-pub fn now_ms() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_millis() as u64)
-}

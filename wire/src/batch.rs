@@ -156,6 +156,12 @@ impl BatchBuilder {
         self.count == 0
     }
 
+    /// Keeps the room.
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.count = 0;
+    }
+
     pub fn finish(self) -> Batch {
         Batch::from_parts(self.bytes.into(), self.count)
     }

@@ -158,7 +158,11 @@ impl<'a> Record<'a> {
     /// Checks a record from outside. It passes only if it has a JSON form that means the same.
     pub fn verify(&self) -> Result<Kind, Fault> {
         let (kind, fields) = (self.known_kind()?, self.fields()?);
-        if fields.billing.is_none() && self.delta()?.is_some() {
+        if fields.billing.is_none() && kind.is_delta() {
+            archive::access::<Archived<Text>>(fields.payload)?;
+            if fields.id.is_ascii() && fields.invocation.is_ascii() {
+                return Ok(kind);
+            }
             return label(fields.id).and(label(fields.invocation)).map(|_| kind);
         }
         // rkyv checks structure alone: not that free-form text is JSON, nor that a number is finite.

@@ -107,7 +107,7 @@ impl Price {
             (usage.cached, self.cached.unwrap_or(self.input)),
             (usage.cache_write, self.cache_write.unwrap_or(self.input)),
         ];
-        Cost { input_nano_usd: nano_usd(&input), output_nano_usd: nano_usd(&[(usage.total_out(), self.output)]) }
+        Cost { input_nano_usd: charge(&input), output_nano_usd: charge(&[(usage.total_out(), self.output)]) }
     }
 
     pub(crate) fn is_valid(&self) -> bool {
@@ -116,11 +116,16 @@ impl Price {
     }
 }
 
+/// Money is summed in billionths of a dollar.
+pub fn nano_usd(usd: f64) -> u64 {
+    (usd * 1e9).round() as u64
+}
+
 /// Each rate becomes an integer before it is multiplied, and the sum is rounded once.
-fn nano_usd(tokens_and_rates: &[(u64, f64)]) -> u64 {
+fn charge(tokens_and_rates: &[(u64, f64)]) -> u64 {
     let per_million = tokens_and_rates
         .iter()
-        .map(|&(tokens, usd)| u128::from(tokens) * u128::from((usd * 1e9).round() as u64))
+        .map(|&(tokens, usd)| u128::from(tokens) * u128::from(nano_usd(usd)))
         .fold(500_000, u128::saturating_add);
     u64::try_from(per_million / 1_000_000).unwrap_or(u64::MAX)
 }

@@ -30,7 +30,7 @@ mod request;
 mod retry;
 pub mod scripted;
 
-pub use billing::{Bill, Cost, Price, Usage};
+pub use billing::{Bill, Cost, Price, Usage, nano_usd};
 pub use config::{ConfigError, EngineConfig, Provider, build};
 pub use demo::Demo;
 pub use engine::{Engine, EventStream};

@@ -3,13 +3,13 @@
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use fascicle_engine::{Answer, Assistant, EngineError, ErrorKind, Event, Request, RetryPolicy, Usage};
+use fascicle_engine::{Answer, Assistant, EngineError, ErrorKind, Event, Request, RetryPolicy, Usage, nano_usd};
 use fascicle_wire::payload::{AgentError, Billing, EngineRetry, ModelRaw, ModelStart};
 use fascicle_wire::{Json, Kind, Payload};
 use futures_util::StreamExt;
 
 use super::Loop;
-use crate::billing::{billing, nano_usd};
+use crate::billing::billing;
 use crate::thread::{ABORTED, AttemptEnd, FAILED, Steps};
 use crate::{Halt, clip};
 

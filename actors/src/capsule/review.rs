@@ -1,8 +1,9 @@
-//! Compares `policy.tools` with what the agent has. A mistyped name would otherwise deny, or fail to, without a word.
+//! Compares the names in a policy with what the agent has. A mistyped name would otherwise deny, or fail to, without a word.
 
-use fascicle_capsule::policy::{Permissions, Rule};
+use fascicle_capsule::policy::{Lists, Permissions, Rule};
 
 use super::code::Code;
+use super::team::COUNCIL_FUNCTIONS;
 use crate::Folder;
 
 /// Gives warnings, or else the first error.
@@ -17,6 +18,12 @@ pub(super) fn review(folder: &Folder, code: &Code) -> Result<Vec<String>, String
             warnings.push(folder.error_at(&["mcp", server], "is never used, since policy.tools does not allow it"));
         }
     }
+    if let Some(Rule::Table(lists)) = &config.policy.council {
+        for name in plain_names(lists).filter(|name| !COUNCIL_FUNCTIONS.contains(&name.as_str())) {
+            let problem = format!("names {name:?}, which is none of {}", COUNCIL_FUNCTIONS.join(", "));
+            warnings.push(folder.error_at(&["policy", "council"], &problem));
+        }
+    }
     let Some(Rule::Table(rules)) = &config.policy.tools else { return Ok(warnings) };
     let has_packages = folder.bundle.files.keys().any(|path| path.starts_with("node_modules/"));
     for (module, rule) in rules.iter().filter(|(name, _)| !config.mcp.contains_key(*name)) {
@@ -24,8 +31,7 @@ pub(super) fn review(folder: &Folder, code: &Code) -> Result<Vec<String>, String
         match (code.modules.get(module), rule) {
             (Some((_, manifest)), Rule::Table(lists)) => {
                 let is_unknown = |name: &&String| manifest.exports.iter().all(|export| export.name != **name);
-                let names = lists.allow.iter().chain(&lists.escalate).chain(&lists.deny);
-                let unknown = names.filter(|pattern| !pattern.contains('*')).filter(is_unknown);
+                let unknown = plain_names(lists).filter(is_unknown);
                 warnings.extend(unknown.map(|name| at(format!("names {name:?}, which the module does not export"))));
             }
             (Some(_), _) => {}
@@ -42,6 +48,10 @@ pub(super) fn review(folder: &Folder, code: &Code) -> Result<Vec<String>, String
         }
     }
     Ok(warnings)
+}
+
+fn plain_names(lists: &Lists) -> impl Iterator<Item = &String> {
+    lists.allow.iter().chain(&lists.escalate).chain(&lists.deny).filter(|pattern| !pattern.contains('*'))
 }
 
 /// Refuses a `deny` or `escalate` that nearly names one of a server's `tools`, since that tool would run unchecked.

@@ -24,6 +24,9 @@ council.publish(content, { kind: \"coordination\" | \"informational\" | \"compla
 ping?: ids | \"all\", reply_required? }), .get(entry_id), .read(), .threads(), .members({ idle? }) and \
 .publish_spawn(task) reach your group's shared log; await each. await doc(\"council\") explains them.";
 
+pub(super) const COUNCIL_FUNCTIONS: [&str; 9] =
+    ["publish", "publish_spawn", "annotate", "get", "read_session", "members", "read", "threads", "complaints"];
+
 pub(super) fn hosts() -> BTreeMap<&'static str, Arc<dyn HostCalls>> {
     BTreeMap::from([
         ("subagent", Arc::new(Subagents) as _),

@@ -1,6 +1,7 @@
 //! The upkeep that bounds memory, the time to start, and the Raft log: checkpoint, purge, compact.
 //!
-//! It goes by size and never by the clock, so it gives an idle node nothing to do.
+//! It goes by size and never by the clock, so it gives an idle node nothing to do. The groups take turns, one
+//! whenever too much is unsaved. Under load that spreads the work evenly, where all at once would hold up the writes.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,25 +22,32 @@ const KEPT_ENTRIES: usize = 20_000;
 const TRANSFER_FACTOR: u64 = 16;
 /// A group that takes longer to answer is left for the next round.
 pub(crate) const STEP_DEADLINE: Duration = Duration::from_secs(30);
-/// Between rounds that free nothing, as when a group has stopped.
+/// Once for each turn of all groups, in case none frees anything, as when one has stopped.
 const PAUSE: Duration = Duration::from_millis(10);
 
 pub(crate) async fn run(local: Arc<Local>) {
     let compaction_due = Notify::new();
     let storage = &local.storage;
     let checkpoints = async {
+        let mut last = None;
         loop {
             storage.checkpoint_due().await;
-            for group in local.groups() {
+            let next = local.groups().into_iter().min_by_key(|group| (Some(group.id) <= last, group.id));
+            let before = std::mem::replace(&mut last, next.as_ref().map(|group| group.id));
+            if let Some(group) = next {
                 tokio::time::timeout(STEP_DEADLINE, checkpoint_and_purge(&group, storage)).await.ok();
             }
-            let wal = storage.wal.clone();
-            match spawn_blocking(move || wal.reclaim()).await {
-                Ok(Err(error)) if !is_full_disk(&error) => storage.fail(&error),
-                _ => {}
+            if storage.wal.is_reclaimable() {
+                let wal = storage.wal.clone();
+                match spawn_blocking(move || wal.reclaim()).await {
+                    Ok(Err(error)) if !is_full_disk(&error) => storage.fail(&error),
+                    _ => {}
+                }
             }
             compaction_due.notify_one();
-            tokio::time::sleep(PAUSE).await;
+            if last <= before {
+                tokio::time::sleep(PAUSE).await;
+            }
         }
     };
     // Apart from the checkpoints, which must not wait for a long merge.

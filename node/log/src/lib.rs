@@ -40,4 +40,5 @@ pub use self::handle::Log;
 pub use self::health::OpenError;
 pub use self::meta::MetaChange;
 pub use self::options::Options;
+pub use self::propose::now_ms;
 pub use self::raft::{MAX_SHARDS, NodeId, ShardId};

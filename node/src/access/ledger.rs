@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fascicle_actors::{Attach, Budget, Definition, Extension, Halt, Invocation};
+use fascicle_engine::nano_usd;
 use fascicle_log::{Log, MetaChange};
 use fascicle_wire::api::TokenInfo;
 use fascicle_wire::journal::Read;
@@ -205,8 +206,4 @@ impl Extension for Ledger {
         }
         Ok(())
     }
-}
-
-fn nano_usd(usd: f64) -> u64 {
-    (usd * 1e9).round() as u64
 }

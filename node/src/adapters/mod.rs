@@ -15,6 +15,7 @@ mod run;
 
 use axum::Router;
 
+pub(crate) use self::openai::refuse;
 use crate::Service;
 
 pub(crate) fn routes() -> Router<Service> {

@@ -4,7 +4,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
 use fascicle_client::path_segment;
 use fascicle_wire::Code;
-use fascicle_wire::api::{CreateToken, IssuedToken, Scope, TokenInfo, TokenList};
+use fascicle_wire::api::{AgentList, CreateToken, IssuedToken, Scope, TokenInfo, TokenList};
 use serde::de::IgnoredAny;
 
 use super::target::Target;
@@ -82,6 +82,12 @@ impl Token {
         let client = self.target.connect().await?;
         match self.action {
             Action::Create(create) => {
+                if let Some(wanted) = &create.agent {
+                    let AgentList { agents } = client.get("/v1/agents").await?;
+                    for name in wanted.iter().filter(|name| agents.iter().all(|agent| agent.name != **name)) {
+                        terminal::note(format_args!("warning: no agent named {name:?} is deployed"));
+                    }
+                }
                 let wish = CreateToken {
                     scopes: create.scope,
                     name: create.name,

@@ -3,13 +3,13 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use fascicle_log::Log;
 use fascicle_log::tail::{Position, Segment, Watch};
 use fascicle_wire::journal::{Read, Slice};
-use fascicle_wire::{Fault, Projection, Run};
+use fascicle_wire::{BatchBuilder, Fault, Projection, Run};
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -105,6 +105,19 @@ impl Reader {
             self.take_tail(cx, max_bytes, out)?
         };
         Ok(if self.is_done() { Flow::End } else { flow })
+    }
+
+    /// A shorter way to [`Flow::Wait`] than [`Self::take`], which gives `copy` the first `seq` and the records. It serves
+    /// a thread's only subscriber while that keeps up and wants every entry, and otherwise returns false.
+    #[inline]
+    pub fn take_live(&mut self, waker: &Waker, copy: impl FnOnce(u64, &BatchBuilder)) -> bool {
+        self.follow
+            && self.loading.is_none()
+            && self.projection.filter.keeps_all()
+            && self.watch.consume(self.cursor, waker, |records| {
+                copy(self.cursor + 1, records);
+                self.cursor += u64::from(records.count());
+            })
     }
 
     fn is_done(&self) -> bool {

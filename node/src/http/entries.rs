@@ -104,10 +104,12 @@ async fn follow(
     let attachment = reading.attach.then(|| service.attach(&caller, &id)).transpose()?;
 
     let sent = Arc::new(AtomicU64::new(after));
-    let events = stream::unfold((reader, sent.clone(), attachment), |(mut reader, sent, attachment)| async {
+    // Boxed, since the state is moved for every event.
+    let events = stream::unfold(Box::new((reader, sent.clone(), attachment)), |mut state| async {
+        let (reader, sent, _) = &mut *state;
         let text = reader.next_text(Framing::Sse).await?;
         sent.store(reader.cursor(), Relaxed);
-        Some((text, (reader, sent, attachment)))
+        Some((text, state))
     });
     // It also sends the headers on their way, through proxies that wait for a first byte.
     let opening = stream::iter([Ok(Bytes::from_static(b"retry: 1000\n\n"))]);

@@ -9,13 +9,13 @@ use axum::extract::{Query, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, header};
 use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use fascicle_wire::{Code, Fault};
 use serde::Deserialize;
 
 use super::connection::Connection;
 use super::{Answer, Refused};
-use crate::{Caller, Service};
+use crate::{Caller, Service, adapters};
 
 /// Guards by path rather than by route, so that no route under `/v1` can forget to.
 pub async fn guard(State(service): State<Service>, request: Request, next: Next) -> Response {
@@ -31,7 +31,7 @@ pub async fn guard(State(service): State<Service>, request: Request, next: Next)
             parts.extensions.insert(room.clone());
             next.run(Request::from_parts(parts, body)).await
         }
-        Err(refused) => refused.into_response(),
+        Err(refused) => adapters::refuse(parts.uri.path(), &refused),
     };
     let headers = response.headers_mut();
     headers.entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));

@@ -19,6 +19,7 @@ mod guard;
 mod health;
 mod pathways;
 mod refusal;
+mod seldom;
 mod server;
 mod sse;
 mod threads;

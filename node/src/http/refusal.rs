@@ -46,6 +46,21 @@ impl Refused {
         }
         json!({ "error": error })
     }
+
+    /// Its status and headers, around the body that another protocol expects.
+    pub fn respond_with(&self, body: serde_json::Value) -> Response {
+        let mut response = (self.status, Json(body)).into_response();
+        let headers = response.headers_mut();
+        match self.fault.code {
+            Code::Unauthorized => drop(headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+            Code::Internal => tracing::error!(cause = self.fault.message, "a request failed"),
+            code if code.is_transient() => {
+                headers.insert(header::RETRY_AFTER, (self.retry_after.unwrap_or_default().as_secs() + 1).into());
+            }
+            _ => {}
+        }
+        response
+    }
 }
 
 impl From<Fault> for Refused {
@@ -57,16 +72,6 @@ impl From<Fault> for Refused {
 
 impl IntoResponse for Refused {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.body())).into_response();
-        let headers = response.headers_mut();
-        match self.fault.code {
-            Code::Unauthorized => drop(headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
-            Code::Internal => tracing::error!(cause = self.fault.message, "a request failed"),
-            code if code.is_transient() => {
-                headers.insert(header::RETRY_AFTER, (self.retry_after.unwrap_or_default().as_secs() + 1).into());
-            }
-            _ => {}
-        }
-        response
+        self.respond_with(self.body())
     }
 }

@@ -17,6 +17,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use super::connection::{Connection, Watched};
+use super::seldom::seldom;
 use super::tls::Tls;
 use crate::Service;
 
@@ -88,10 +89,15 @@ async fn converse(
     builder.http2().max_concurrent_streams(MAX_HTTP2_STREAMS).max_send_buf_size(BUFFER_BYTES);
     builder.http2().max_header_list_size(BUFFER_BYTES as u32);
     let mut serving = pin!(builder.serve_connection(TokioIo::new(socket), routes));
+    let unwanted = async {
+        tokio::select! {
+            () = connection.overdue() => {}
+            () = service.stopping() => {}
+        }
+    };
     tokio::select! {
         _ = &mut serving => return,
-        () = connection.overdue() => {}
-        () = service.stopping() => {}
+        () = seldom(unwanted) => {}
     }
     serving.as_mut().graceful_shutdown();
     tokio::time::timeout(GRACE, serving).await.ok();

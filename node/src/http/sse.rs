@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -9,9 +10,10 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use fascicle_wire::Fault;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, stream};
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
+use super::seldom::seldom;
 use crate::{Caller, Service};
 
 /// Proxies commonly give up after 30 or 60 s of silence.
@@ -32,25 +34,25 @@ pub fn event_stream(
     let mut keep_alive = interval_at(Instant::now() + period, period);
     keep_alive.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (counted, caller) = (Counted::new(service), caller.clone());
-    let interruption = Box::pin(async move {
+    let interruption = Box::pin(seldom(async move {
         tokio::select! {
             fault = caller.ended() => fault,
             () = counted.stopping() => Fault::unavailable("the node is stopping"),
         }
-    });
-    let state = (Box::pin(events), interruption, keep_alive, last_words);
-    let body = stream::unfold(Some(state), |state| async {
-        let (mut events, mut interruption, mut keep_alive, last_words) = state?;
-        let next = tokio::select! {
-            biased;
-            fault = &mut interruption => Err(fault),
-            next = events.next() => next?,
-            _ = keep_alive.tick() => Ok(COMMENT),
+    }));
+    let mut open = Some((Box::pin(events), interruption, last_words));
+    let body = stream::poll_fn(move |cx| {
+        let Some((events, interruption, _)) = &mut open else { return Poll::Ready(None) };
+        let fault = match interruption.poll_unpin(cx) {
+            Poll::Ready(fault) => fault,
+            Poll::Pending => match events.poll_next_unpin(cx) {
+                Poll::Pending => return keep_alive.poll_tick(cx).map(|_| Some(COMMENT)),
+                Poll::Ready(Some(Ok(bytes))) => return Poll::Ready(Some(bytes)),
+                Poll::Ready(Some(Err(fault))) => fault,
+                Poll::Ready(None) => return Poll::Ready(open.take().and(None)),
+            },
         };
-        Some(match next {
-            Ok(bytes) => (bytes, Some((events, interruption, keep_alive, last_words))),
-            Err(fault) => (last_words(fault), None),
-        })
+        Poll::Ready(open.take().map(|(.., last_words)| last_words(fault)))
     });
     let headers = [
         (header::CONTENT_TYPE.as_str(), "text/event-stream"),

@@ -6,10 +6,12 @@ use fascicle_wire::frame::{Append, Appended};
 use fascicle_wire::journal::RequestId;
 use fascicle_wire::{Batch, Fault};
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use super::Context;
 use super::mailbox::{Event, Ticket};
 use crate::Caller;
+use crate::service::Intake;
 
 /// Past this many, a connection forgets the threads that it has looked up.
 const MAX_KNOWN_THREADS: usize = 8192;
@@ -21,14 +23,14 @@ struct Admitted {
 }
 
 enum Thread {
-    /// Only what is fixed at a thread's creation is used from it, so it cannot go stale.
-    Known(Box<ThreadInfo>),
+    Known(Intake),
     Sought(Vec<Admitted>),
 }
 
 pub(super) struct Appends {
     producer: u128,
-    threads: HashMap<String, Thread>,
+    /// A minted id fits inline, which spares each append a cache miss.
+    threads: HashMap<SmallVec<[u8; 24]>, Thread>,
 }
 
 impl Appends {
@@ -56,15 +58,15 @@ impl Appends {
         };
         let append =
             Admitted { ticket, batch, request: RequestId::Producer { producer: self.producer, id, follows, floor } };
-        match self.threads.get_mut(&thread) {
-            Some(Thread::Known(info)) => submit(context, info, append),
+        match self.threads.get_mut(thread.as_bytes()) {
+            Some(Thread::Known(intake)) => submit(context, thread, *intake, append),
             Some(Thread::Sought(waiting)) => waiting.push(append),
             None => {
                 if self.threads.len() >= MAX_KNOWN_THREADS {
                     self.threads.retain(|_, thread| matches!(thread, Thread::Sought(_)));
                 }
                 let (log, mailbox) = (context.service.log().clone(), append.ticket.mailbox.clone());
-                self.threads.insert(thread.clone(), Thread::Sought(vec![append]));
+                self.threads.insert(thread.as_bytes().into(), Thread::Sought(vec![append]));
                 context.runtime.spawn(async move {
                     let info = log.thread(&thread).await;
                     mailbox.event(Event::Found(thread, info));
@@ -74,19 +76,19 @@ impl Appends {
     }
 
     pub fn found(&mut self, context: &Context, thread: String, info: Result<ThreadInfo, Fault>) {
-        let Some(Thread::Sought(waiting)) = self.threads.remove(&thread) else { return };
-        match info {
-            Ok(info) => {
-                waiting.into_iter().for_each(|append| submit(context, &info, append));
-                self.threads.insert(thread, Thread::Known(Box::new(info)));
+        let Some(Thread::Sought(waiting)) = self.threads.remove(thread.as_bytes()) else { return };
+        match info.map(|info| Intake::of(&info)) {
+            Ok(intake) => {
+                waiting.into_iter().for_each(|append| submit(context, thread.clone(), intake, append));
+                self.threads.insert(thread.as_bytes().into(), Thread::Known(intake));
             }
             Err(fault) => waiting.into_iter().for_each(|append| append.ticket.fail(fault.clone())),
         }
     }
 }
 
-fn submit(context: &Context, thread: &ThreadInfo, Admitted { ticket, batch, request }: Admitted) {
-    context.service.append(thread, batch, Some(request), move |result| match result {
+fn submit(context: &Context, thread: String, intake: Intake, Admitted { ticket, batch, request }: Admitted) {
+    context.service.append(thread, intake, batch, Some(request), move |result| match result {
         Ok(seq) => {
             let id = ticket.id;
             ticket.answer(&Appended { id, seq }, &[]);

@@ -9,7 +9,7 @@ use std::task::{self, Poll, Wake, Waker};
 use bytes::Bytes;
 use fascicle_log::tail::Segment;
 use fascicle_wire::frame::{Ended, Entries, Failed, Head, Lines, Subscribe, Subscribed};
-use fascicle_wire::{Code, Fault, Run, View};
+use fascicle_wire::{BatchBuilder, Code, Fault, Run, View};
 use foldhash::HashMap;
 use futures_util::future::BoxFuture;
 use tokio_util::task::AbortOnDropHandle;
@@ -165,6 +165,14 @@ impl Subscription {
             }
             _ if self.credit_bytes <= 0 => Ok(Flow::Wait),
             Stage::Records(reader) => {
+                let copy = |first, records: &BatchBuilder| {
+                    let count = records.count();
+                    Entries { id, first, count, through: first + u64::from(count) - 1 }.write(out, records.bytes());
+                    self.credit_bytes -= records.bytes().len() as i64;
+                };
+                if reader.take_live(&waker, copy) {
+                    return Ok(Flow::Wait);
+                }
                 let flow = reader.take(cx, room.min(self.credit_bytes as usize), segments)?;
                 let filter = &reader.projection().filter;
                 self.credit_bytes -= if filter.keeps_all() {

@@ -39,6 +39,25 @@ struct Relayed {
     appends: Vec<(Batch, Option<RequestId>)>,
 }
 
+/// Where a thread's appends go. It is fixed when the thread is created.
+#[derive(Clone, Copy)]
+pub enum Intake {
+    Log,
+    Actor,
+    /// Only its agent writes to it.
+    Nowhere,
+}
+
+impl Intake {
+    pub fn of(thread: &ThreadInfo) -> Self {
+        match thread {
+            ThreadInfo { agent: Some(_), .. } => Self::Nowhere,
+            ThreadInfo { coalesce_ms: 0, .. } => Self::Log,
+            _ => Self::Actor,
+        }
+    }
+}
+
 impl Service {
     /// Appends entries as `caller`, and returns the `seq` of the last.
     pub async fn append_entries(
@@ -51,28 +70,33 @@ impl Service {
         caller.may_send(thread)?;
         let batch = self.limits().admit(Batch::encode(&entries, 0)?.bytes(), now_ms())?;
         drop(entries);
-        let info = self.thread(thread).await?;
-        owner::patiently(request.is_some(), || answer(|done| self.append(&info, batch.clone(), request.clone(), done)))
-            .await
+        let intake = Intake::of(&self.thread(thread).await?);
+        let append = |done| self.append(thread.to_owned(), intake, batch.clone(), request.clone(), done);
+        owner::patiently(request.is_some(), || answer(append)).await
     }
 
     /// Appends a batch that has passed [`Batch::admit`]. It never blocks, and keeps the order of calls.
     #[inline]
-    pub fn append(
+    pub(crate) fn append(
         &self,
-        thread: &ThreadInfo,
+        thread: String,
+        intake: Intake,
         batch: Batch,
         request: Option<RequestId>,
         done: impl FnOnce(Result<u64, Fault>) + Send + 'static,
     ) {
-        if thread.agent.is_some() {
-            return done(Err(Fault::new(Code::Conflict, "only its agent writes to this thread; send it a message")));
-        }
-        if thread.coalesce_ms > 0 {
-            return self.append_through_actor(&thread.id, batch, request, Box::new(done));
+        match intake {
+            Intake::Log => {}
+            Intake::Actor => return self.append_through_actor(&thread, batch, request, Box::new(done)),
+            Intake::Nowhere => {
+                return done(Err(Fault::new(
+                    Code::Conflict,
+                    "only its agent writes to this thread; send it a message",
+                )));
+            }
         }
         let receipts = request.map(|request| Receipt { request, entries: batch.count(), answer: Bytes::new() });
-        let write = Write { thread: thread.id.clone(), batch, receipts: Vec::from_iter(receipts), ..Write::default() };
+        let write = Write { thread, batch, receipts: Vec::from_iter(receipts), ..Write::default() };
         journal::submit(self.log(), &self.0.metrics, write, |written| done(written.map(|written| written.seq)));
     }
 

@@ -26,6 +26,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 pub use self::agents::Deployment;
+pub(crate) use self::appends::Intake;
 pub(crate) use self::attachment::Attachment;
 pub use self::owner::Operation;
 use crate::access::{Ledger, Tokens};

@@ -114,6 +114,7 @@ test("what cannot be honoured is an error in OpenAI's form", async (t) => {
   await assert.rejects(completions.create({ ...hi, model: "nobody" }), { status: 404, code: "model_not_found" });
   await assert.rejects(completions.create({ ...hi, messages: [assistant("x")] }), /last message must be the user's/);
   await assert.rejects(connect(rig, "wrong").chat.completions.create(hi), OpenAI.AuthenticationError);
+  await assert.rejects(connect(rig, "wrong").models.list(), { status: 401, type: "authentication_error" });
   await assert.rejects(completions.create(hi), { status: 502, code: "engine:error" });
   assert.equal(rig.requests.length, 1);
 });

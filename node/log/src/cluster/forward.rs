@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -34,6 +34,7 @@ type Outcome = Result<Written, Fault>;
 pub(super) struct Forwarding {
     shards: Vec<Outbox>,
     pace: Arc<Pace>,
+    closed: AtomicBool,
 }
 
 #[derive(Default)]
@@ -71,11 +72,12 @@ impl Drop for Caller {
 
 impl Forwarding {
     pub fn new(shards: u16) -> Self {
-        Self { shards: (0..shards).map(|_| Outbox::default()).collect(), pace: Arc::default() }
+        Self { shards: (0..shards).map(|_| Outbox::default()).collect(), pace: Arc::default(), closed: false.into() }
     }
 
-    /// Answers what still waits.
-    pub fn clear(&self) {
+    /// Answers what still waits, and takes no more.
+    pub fn close(&self) {
+        self.closed.store(true, Release);
         self.shards.iter().for_each(|outbox| drop(std::mem::take(&mut *outbox.waiting.lock())));
     }
 }
@@ -94,7 +96,7 @@ impl Cluster {
         if write.fence.is_some() {
             return done(Err(not_owner(shard)));
         }
-        if self.stopped.is_cancelled() {
+        if self.forwarding.closed.load(Acquire) {
             return done(Err(Fault::unavailable("the node is stopping")));
         }
         let pace = &self.forwarding.pace;

@@ -117,7 +117,8 @@ impl Cluster {
     }
 
     fn spawn_vital<F: Future<Output = ()> + Send + 'static>(self: &Arc<Self>, task: impl FnOnce(Arc<Self>) -> F) {
-        let task = self.stopped.clone().run_until_cancelled_owned(task(self.clone()));
+        // A child, since every poll takes the token's lock.
+        let task = self.stopped.child_token().run_until_cancelled_owned(task(self.clone()));
         self.local.spawn_vital(async { _ = task.await });
     }
 
@@ -132,7 +133,7 @@ impl Cluster {
 
     fn halt(&self) {
         self.stopped.cancel();
-        self.forwarding.clear();
+        self.forwarding.close();
         self.feeds.clear();
         // Their handlers hold the log.
         drop(std::mem::take(&mut *self.services.write()));

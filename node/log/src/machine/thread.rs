@@ -8,6 +8,7 @@ use fascicle_wire::api::ThreadInfo;
 use fascicle_wire::journal::ThreadSpec;
 use fascicle_wire::{Code, Fault};
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use super::history::OpenChunk;
 use super::{Stop, parse};
@@ -46,7 +47,8 @@ struct Fixed {
 
 #[derive(Default)]
 pub struct Threads {
-    by_id: HashMap<Box<[u8]>, Thread>,
+    /// A minted id fits inline, which spares each write a cache miss.
+    by_id: HashMap<SmallVec<[u8; 24]>, Thread>,
     saves: u64,
 }
 

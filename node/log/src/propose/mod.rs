@@ -96,6 +96,7 @@ async fn propose(group: &Group, proposal: Bytes) -> Result<Outcomes, Fault> {
     committed.map(|committed| committed.data).map_err(|_| unknown())
 }
 
-pub(crate) fn now_ms() -> u64 {
+/// Wall-clock milliseconds since the Unix epoch.
+pub fn now_ms() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
 }

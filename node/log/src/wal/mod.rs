@@ -201,13 +201,14 @@ impl Wal {
         entry.map_err(|error| at(format_args!("byte {offset} of {}", segment_path(&self.dir, start).display()))(error))
     }
 
+    pub fn is_reclaimable(&self) -> bool {
+        let state = self.state.lock();
+        state.segments.range(..state.first_needed_segment()).next().is_some()
+    }
+
     /// Deletes the segments whose entries are all purged.
     pub fn reclaim(&self) -> io::Result<()> {
-        let keep_from = {
-            let state = self.state.lock();
-            let needed = state.groups.values().filter_map(|log| Some(log.first()?.position)).min().unwrap_or(state.end);
-            state.segments.range(..=needed).next_back().map_or(0, |(start, _)| *start)
-        };
+        let keep_from = self.state.lock().first_needed_segment();
         // The purges, and the restatement that opens the first segment to stay, must outlive what they replace.
         self.sync_blocking()?;
         let mut mark = self.mark.lock();
@@ -232,6 +233,11 @@ impl Wal {
 }
 
 impl State {
+    fn first_needed_segment(&self) -> u64 {
+        let needed = self.groups.values().filter_map(|log| Some(log.first()?.position)).min().unwrap_or(self.end);
+        self.segments.range(..=needed).next_back().map_or(0, |(start, _)| *start)
+    }
+
     fn push(&mut self, group: GroupId, record: Record) -> io::Result<()> {
         let position = self.end;
         let size = record.put(&mut self.buffer, group, position);

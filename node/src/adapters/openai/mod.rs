@@ -21,12 +21,23 @@ use crate::{Caller, Service};
 
 /// In a request, the thread to keep the conversation in. In an answer, the thread that has it.
 const THREAD_HEADER: &str = "fascicle-thread";
+const COMPLETIONS: &str = "/v1/chat/completions";
+const MODELS: &str = "/v1/models";
 
 pub fn routes() -> Router<Service> {
     Router::new()
-        .route("/v1/chat/completions", post(complete))
-        .route("/v1/models", get(models))
-        .route("/v1/models/{agent}", get(model))
+        .route(COMPLETIONS, post(complete))
+        .route(MODELS, get(models))
+        .route(&format!("{MODELS}/{{agent}}"), get(model))
+}
+
+/// Answers a request that never reached its route. On OpenAI's routes, the error gains the fields of OpenAI's form.
+pub fn refuse(path: &str, refused: &Refused) -> Response {
+    let mut body = refused.body();
+    if path == COMPLETIONS || path.starts_with(MODELS) {
+        (body["error"]["type"], body["error"]["param"]) = (error_type(refused.status()).into(), Value::Null);
+    }
+    refused.respond_with(body)
 }
 
 /// A failure, in OpenAI's form.
@@ -104,16 +115,20 @@ fn no_such_model(fault: Fault) -> Error {
     }
 }
 
+fn error_type(status: StatusCode) -> &'static str {
+    match status.as_u16() {
+        401 => "authentication_error",
+        402 => "insufficient_quota",
+        403 => "permission_error",
+        429 => "rate_limit_error",
+        500.. => "server_error",
+        _ => "invalid_request_error",
+    }
+}
+
 impl Error {
     fn body(&self) -> Value {
-        let kind = match self.status.as_u16() {
-            401 => "authentication_error",
-            402 => "insufficient_quota",
-            403 => "permission_error",
-            429 => "rate_limit_error",
-            500.. => "server_error",
-            _ => "invalid_request_error",
-        };
+        let kind = error_type(self.status);
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
 }

@@ -3,6 +3,10 @@
 //! A subscriber is a cursor into a tail, with no queue of its own. A tail may forget any of its entries, since a reader
 //! that is behind it pages from history and then rejoins it.
 
+#[cfg(test)]
+mod tests;
+mod waiting;
+
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -13,8 +17,9 @@ use std::task::{Poll, Waker};
 use bytes::Bytes;
 use dashmap::DashMap;
 use fascicle_wire::{Batch, BatchBuilder, Fault, Run};
-use foldhash::HashMap;
 use parking_lot::Mutex;
+
+use self::waiting::Waiting;
 
 /// The most that one tail keeps, however few there are.
 const MAX_TAIL_BYTES: usize = 4 << 20;
@@ -99,7 +104,7 @@ struct State {
     segment_bytes: usize,
     open: BatchBuilder,
     readers: usize,
-    waiting: HashMap<u64, Waker>,
+    waiting: Waiting,
 }
 
 /// Consecutive entries, with the forms in which readers have asked for them.
@@ -175,7 +180,7 @@ impl Tail {
         let mut state = self.state.lock();
         change(&mut state);
         // Wakers only queue their task, so they are safe to call under the lock, and the map keeps its room.
-        state.waiting.drain().for_each(|(_, waker)| waker.wake());
+        state.waiting.wake();
     }
 }
 
@@ -289,8 +294,25 @@ impl Watch {
         if state.closed {
             return Position::Ended;
         }
-        state.waiting.insert(self.id, waker.clone());
+        state.waiting.insert(self.id, waker);
         Position::Live
+    }
+
+    /// A shorter way to [`Position::Live`] for a tail's only reader, when it lacks just a few new entries. They go to
+    /// `take`, under the lock, and the tail forgets them, so nothing is allocated. False if it must [`read`](Self::read).
+    #[inline]
+    pub fn consume(&self, cursor: u64, waker: &Waker, take: impl FnOnce(&BatchBuilder)) -> bool {
+        let mut state = self.tail.state.lock();
+        let is_few = (1..=KEPT_PER_READER_BYTES).contains(&state.open.bytes().len());
+        let is_next = cursor + u64::from(state.open.count()) == state.head;
+        if !(state.readers == 1 && is_few && is_next && !state.closed && state.failed.is_none()) {
+            return false;
+        }
+        take(&state.open);
+        state.open.clear();
+        state.trim(0);
+        state.waiting.insert(self.id, waker);
+        true
     }
 
     /// Waits for the segments after `cursor`, up to about `max_bytes`. With none, the position says why.
@@ -322,89 +344,6 @@ impl Drop for Watch {
     fn drop(&mut self) {
         let mut state = self.tail.state.lock();
         state.readers -= 1;
-        state.waiting.remove(&self.id);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::task::Wake;
-
-    use fascicle_wire::{Code, NewEntry, Payload};
-
-    use super::*;
-
-    fn batch(count: usize) -> Batch {
-        Batch::encode(&vec![NewEntry::new(Payload::MessageDelta("twenty bytes of text".into())); count], 0).unwrap()
-    }
-
-    fn read(watch: &Watch, cursor: u64) -> (Vec<u64>, Position) {
-        let mut seqs = Vec::new();
-        let position = watch.read(cursor, Waker::noop(), |segment| {
-            seqs.extend(segment.run.iter().map(|(seq, _)| seq));
-            true
-        });
-        (seqs, position)
-    }
-
-    #[test]
-    fn a_reader_gets_what_was_published_and_is_behind_before_that() {
-        let watch = Tails::new(1 << 20).watch("t");
-        watch.tail().advance(4, false);
-        watch.tail().publish(5, &batch(2));
-        watch.tail().publish(5, &batch(2));
-        assert_eq!(read(&watch, 4), (vec![5, 6], Position::Live));
-        assert_eq!(read(&watch, 3), (vec![], Position::Behind));
-        watch.tail().publish(9, &batch(1));
-        assert_eq!(read(&watch, 6), (vec![], Position::Behind));
-        watch.tail().advance(9, true);
-        assert_eq!(read(&watch, 8), (vec![9], Position::Ended));
-    }
-
-    #[test]
-    fn tails_share_their_budget() {
-        let tails = Tails::new(40_000);
-        let watches: Vec<_> = (0..4).map(|thread| tails.watch(&thread.to_string())).collect();
-        (0..100).for_each(|index| watches[0].tail().publish(1 + index * 10, &batch(10)));
-        let kept = 1000 - (0..1000).find(|&cursor| read(&watches[0], cursor).1 == Position::Live).unwrap();
-        assert!((1..=2 * 10_000 / 38).contains(&kept), "{kept} entries are kept");
-        drop(watches);
-        assert_eq!((tails.watched_threads(), tails.all().len()), (0, 0));
-    }
-
-    #[test]
-    fn a_tail_keeps_little_unless_a_reader_lags() {
-        let tails = Tails::new(1 << 20);
-        let live = tails.watch("t");
-        let stream = |heads: std::ops::Range<u64>| {
-            for head in heads {
-                live.tail().publish(head + 1, &batch(1));
-                assert_eq!(read(&live, head), (vec![head + 1], Position::Live));
-            }
-        };
-        stream(0..100);
-        let lagging = tails.watch("t");
-        assert_eq!(read(&lagging, 50).1, Position::Behind);
-        stream(100..200);
-        assert_eq!(read(&lagging, 100), ((101..=200).collect(), Position::Live));
-    }
-
-    #[test]
-    fn a_waiting_reader_is_woken_once_by_entries_or_by_a_failure() {
-        struct Count(AtomicUsize);
-        impl Wake for Count {
-            fn wake(self: Arc<Self>) {
-                self.0.fetch_add(1, Relaxed);
-            }
-        }
-        let (watch, count) = (Tails::new(1 << 20).watch("t"), Arc::new(Count(AtomicUsize::new(0))));
-        let wait = |cursor| watch.read(cursor, &count.clone().into(), |_| true);
-        assert_eq!(wait(0), Position::Live);
-        watch.tail().publish(1, &batch(1));
-        watch.tail().publish(2, &batch(1));
-        assert_eq!((count.0.load(Relaxed), wait(2)), (1, Position::Live));
-        let gone = Fault::new(Code::Gone, "deleted");
-        watch.tail().fail(gone.clone());
-        assert_eq!((count.0.load(Relaxed), wait(2)), (2, Position::Failed(gone)));
+        state.waiting.remove(self.id);
     }
 }
