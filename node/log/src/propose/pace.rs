@@ -30,6 +30,8 @@ const LONGEST_ROUND: Duration = Duration::from_millis(24);
 const TIMER_STEP: Duration = Duration::from_millis(1);
 /// A proposal of this size has nothing to gain from waiting.
 const WORTHWHILE_BYTES: usize = 128 << 10;
+/// Nor has a round of this many writes.
+const WORTHWHILE_WRITES: usize = 2048;
 /// Writes without a fence are refused while this much is unanswered.
 const MAX_UNANSWERED_BYTES: usize = 64 << 20;
 
@@ -164,7 +166,7 @@ impl Pace {
         self.note_peak(gate);
         let peak = std::mem::take(&mut gate.peak_writes);
         // Not quite all, so that a trickle of other writes does not hold up those who wait.
-        self.expected_writes.store(peak - peak / 16, Relaxed);
+        self.expected_writes.store((peak - peak / 16).min(WORTHWHILE_WRITES), Relaxed);
         let time = BUDGET + TIME_PER_WRITE.saturating_mul(last_writes as u32).min(MAX_TIME_FOR_WRITES);
         gate.deadline = Some(Instant::now() + (time + LAG_FACTOR * gate.lag).min(LONGEST_ROUND));
     }
@@ -213,6 +215,14 @@ mod tests {
         assert_eq!(held.count(), 149);
         assert!(!pace.lets_go(pace.round(), ONE), "the gate stays closed for the next round");
         assert!(pace.lets_go(pace.round(), Load { writes: 1, bytes: WORTHWHILE_BYTES }));
+    }
+
+    #[test]
+    fn a_large_round_does_not_wait_for_the_rest() {
+        let pace = after_burst(10 * WORTHWHILE_WRITES);
+        let round = pace.round();
+        (0..WORTHWHILE_WRITES).for_each(|_| pace.arrive(0));
+        assert!(pace.lets_go(round, ONE));
     }
 
     #[tokio::test]
