@@ -133,7 +133,8 @@ struct OneLine;
 impl serde_json::ser::Formatter for OneLine {
     fn write_string_fragment<W: ?Sized + io::Write>(&mut self, writer: &mut W, fragment: &str) -> io::Result<()> {
         let mut written = 0;
-        if fragment.bytes().any(|byte| byte >= 0x7f) {
+        // A fold, for the same reason as in `write_text`.
+        if fragment.bytes().fold(0, u8::max) >= 0x7f {
             for (at, found) in fragment.match_indices(|c| matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}')) {
                 writer.write_all(&fragment.as_bytes()[written..at])?;
                 found.encode_utf16().try_for_each(|unit| write!(writer, "\\u{unit:04x}"))?;

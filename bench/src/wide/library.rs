@@ -37,7 +37,8 @@ impl Engine for Counting {
 }
 
 pub async fn run(stage: &Stage<'_>, tokens: u32) -> Result<()> {
-    stage.aside("one answer", async { talk(1, tokens).await.map(drop) }).await;
+    // All of them would pass the limit of an entry.
+    stage.aside("half, in one answer", async { talk(1, tokens.div_ceil(2)).await.map(drop) }).await;
     let turns = tokens.div_ceil(TOKENS_IN_TURN);
     let agent = stage.step("a conversation, 200 to a turn", talk(turns, TOKENS_IN_TURN)).await?;
     let tokens = turns * TOKENS_IN_TURN;

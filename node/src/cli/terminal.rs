@@ -71,7 +71,9 @@ pub fn safe(text: &str) -> Cow<'_, str> {
     let is_command = |c: char| {
         (c.is_control() && !matches!(c, '\n' | '\t')) || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };
-    if !text.contains(is_command) {
+    // The fold becomes vector instructions, and settles most text.
+    let is_plain = text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~' | b'\n'));
+    if is_plain || !text.contains(is_command) {
         return text.into();
     }
     let mut out = String::with_capacity(text.len());
