@@ -102,7 +102,7 @@ mod tests {
             "provider": "SECRET", "model": "m", "durationMs": 1,
             "tokens": {"in": 1, "out": 1, "total": 2}, "cost": {"in": 1.0, "out": 1.0, "total": 2.0},
         });
-        let total = json!({"tokens": billing["tokens"], "cost": billing["cost"]});
+        let total = json!({"tokens": billing["tokens"], "cost": billing["cost"], "calls": 1});
         let call = json!({"callId": "c", "tool": "shell", "arguments": {"code": "SECRET"}});
         let mut entries = vec![
             json!({"type": "axon:agent:thinking:delta", "payload": {"content": "SECRET"}}),
