@@ -141,7 +141,8 @@ impl Site<'_> {
         let Order { task: task @ Task { tag, job }, invocation, seq, is_cancelled } = order;
         let about = format!("{task:?}, the invocation {invocation} of {member}");
         assert_eq!(log[seq - 1]["payload"]["content"], json!(task).to_string(), "{about}");
-        let own: Vec<_> = log.iter().filter(|entry| entry["invocationId"] == *invocation).cloned().collect();
+        let entries_of = |id: &str| Vec::from_iter(log.iter().filter(|entry| entry["invocationId"] == id).cloned());
+        let own = entries_of(invocation);
         let ending = own.last().unwrap();
         let is_complete = kind(ending) == "pathway:complete";
         assert!(is_complete || (*is_cancelled && kind(ending) == "pathway:abort"), "{about} ended with {ending}");
@@ -150,7 +151,11 @@ impl Site<'_> {
             return None;
         }
 
-        let (results, children) = (payloads(&own, "tool:result"), payloads(&own, "subagent:start"));
+        // A task that was cancelled before its answer stays in the history, where a ping's invocation can take it up.
+        let is_its_call = |entry: &&Value| kind(entry) == "tool:call" && entry["payload"].to_string().contains(tag);
+        let taken_up = log.iter().find(is_its_call).filter(|_| !is_complete);
+        let work = taken_up.map_or(own, |call| entries_of(&text(&call["invocationId"])));
+        let (results, children) = (payloads(&work, "tool:result"), payloads(&work, "subagent:start"));
         assert!((usize::from(is_complete)..=1).contains(&results.len()) && children.len() <= 1, "{about}");
         let child = match children.first() {
             // A fault can come between the parent's note of a child and that child's start.
