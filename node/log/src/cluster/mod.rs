@@ -86,6 +86,8 @@ pub(crate) struct Cluster {
     services: RwLock<BTreeMap<u8, serve::Service>>,
     /// When a move of each group's leader was first and last put off.
     quiet_waits: Mutex<BTreeMap<GroupId, (tokio::time::Instant, tokio::time::Instant)>>,
+    /// Held through a handover. Its groups no longer count as led, so a shutdown would otherwise cut it short.
+    handing_over: tokio::sync::Mutex<()>,
     /// Set when the handover of a shutdown begins.
     stopping: AtomicBool,
     /// Set while it asks whether it may stop for damage, and once it does.

@@ -42,6 +42,7 @@ impl Cluster {
             feeds: Default::default(),
             services: Default::default(),
             quiet_waits: Default::default(),
+            handing_over: Default::default(),
             stopping: false.into(),
             retiring: false.into(),
             stopped: Default::default(),

@@ -115,6 +115,7 @@ impl Cluster {
         let change = match &step {
             Step::MoveLeader(heir) => {
                 self.check_quiet(id).await?;
+                let _turn = self.handing_over.lock().await;
                 return self.hand_over(id, *heir).await;
             }
             Step::AddLearner(node) => ChangeMembers::AddNodes([(*node, EmptyNode::default())].into()),
@@ -172,6 +173,7 @@ impl Cluster {
 
     /// Hands every group that it can to the voter that leads least.
     pub(super) async fn hand_over_all(&self) {
+        let _turn = self.handing_over.lock().await;
         if self.groups().all(|id| !self.local.queue(id).is_open()) {
             return;
         }
