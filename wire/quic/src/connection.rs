@@ -8,6 +8,7 @@ use fascicle_wire::frame::{Decoder, PREAMBLE};
 use fascicle_wire::{Code, Fault};
 use quinn_proto::{ConnectionError, Dir, Event, ReadError, StreamEvent, StreamId, WriteError};
 
+use crate::acks::Debt;
 use crate::settings::{PROBE_AFTER, RECEIVE_WINDOW_BYTES, SEND_WINDOW_BYTES};
 use crate::{Session, Turn};
 
@@ -35,10 +36,8 @@ pub(crate) struct Connection<S> {
     heard_at: Instant,
     /// When we sent something that has had no answer since.
     asked_at: Option<Instant>,
-    /// Its last turn wrote too little to fill a packet.
-    trickling: bool,
-    /// Its turn waits for an answer.
-    deferred: bool,
+    /// Always empty in a node, which has the usual delay.
+    pub debt: Debt,
 }
 
 impl<S: Session> Connection<S> {
@@ -54,22 +53,15 @@ impl<S: Session> Connection<S> {
             trusted: false,
             heard_at: now,
             asked_at: Some(now),
-            trickling: false,
-            deferred: false,
+            debt: Debt::default(),
         }
     }
 
-    pub fn heard(&mut self, now: Instant) {
+    pub fn heard(&mut self, packet_bytes: usize, now: Instant) {
         (self.heard_at, self.asked_at) = (now, None);
-        if std::mem::take(&mut self.deferred) {
-            self.waker.wake_by_ref();
+        if self.quic.side().is_client() {
+            self.debt.add(packet_bytes, now);
         }
-    }
-
-    /// Puts off a turn until the other side has answered the last small one, and says whether it did.
-    pub fn defer(&mut self) -> bool {
-        self.deferred = self.trickling && self.asked_at.is_some();
-        self.deferred
     }
 
     /// Takes QUIC's news, and gives the session a turn if it asked for one or has input.
@@ -122,7 +114,6 @@ impl<S: Session> Connection<S> {
                 Bytes::copy_from_slice(output)
             };
             self.asked_at.get_or_insert(now);
-            self.trickling = self.unsent.len() < self.quic.current_mtu().into();
             self.flush()?;
         }
         Ok(())
@@ -166,7 +157,7 @@ impl<S: Session> Connection<S> {
 
     /// When [`Self::expire`] next has something to do.
     pub fn deadline(&mut self) -> Option<Instant> {
-        [self.quic.poll_timeout(), self.silence_deadline()].into_iter().flatten().min()
+        [self.quic.poll_timeout(), self.silence_deadline(), self.debt.due].into_iter().flatten().min()
     }
 
     fn silence_deadline(&self) -> Option<Instant> {
@@ -176,6 +167,10 @@ impl<S: Session> Connection<S> {
 
     pub fn expire(&mut self, now: Instant) {
         self.quic.handle_timeout(now);
+        if self.debt.due.take_if(|due| *due <= now).is_some() {
+            // The acknowledgement rides along.
+            self.quic.ping();
+        }
         if self.silence_deadline().is_some_and(|deadline| deadline <= now) {
             match self.asked_at.replace(now) {
                 None => self.quic.ping(),

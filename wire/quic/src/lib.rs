@@ -5,12 +5,14 @@
 //! turn and write all that each has gathered. Under load its packets then grow by themselves. What the frames mean is
 //! left to a [`Session`].
 
+mod acks;
 mod connection;
 pub mod pinned;
 mod pump;
 mod session;
 pub mod settings;
 mod socket;
+mod timers;
 
 pub use pump::{Acceptor, Pump};
 pub use session::{Session, Turn};

@@ -1,7 +1,5 @@
 //! The task that drives a socket and its connections.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
@@ -20,9 +18,11 @@ use tokio::runtime::Handle;
 use tokio::time::Sleep;
 
 use crate::Session;
+use crate::acks::Debt;
 use crate::connection::{Connection, Scratch};
 use crate::settings::{self, MAX_CONNECTIONS, MAX_UNPROVEN_HANDSHAKES};
 use crate::socket::{self, Socket};
+use crate::timers::{Armed, Timers};
 
 /// How many woken connections are served before the socket is read again.
 const TURNS_PER_ROUND: usize = 24;
@@ -30,10 +30,6 @@ const TURNS_PER_ROUND: usize = 24;
 const READS_PER_ROUND: usize = 4;
 /// How long a busy pump keeps its thread from other tasks.
 const YIELD_AFTER: Duration = Duration::from_micros(500);
-
-/// A pump whose queue has not been empty for this long is crowded. It is about how long an acknowledgement may wait.
-const CROWDED_AFTER: Duration = Duration::from_millis(25);
-const CROWDED_FOR: Duration = Duration::from_secs(1);
 
 /// What a pump needs in order to accept connections.
 pub struct Acceptor<S> {
@@ -136,7 +132,7 @@ impl<S: Session> Pump<S> {
             dials: handle.dials.clone(),
             slots: Vec::new(),
             handshakes: 0,
-            timers: BinaryHeap::new(),
+            timers: Timers::default(),
             scratch: Scratch::default(),
             packets: Vec::new(),
         };
@@ -161,8 +157,7 @@ impl<S> Drop for Pump<S> {
 struct Slot<S> {
     connection: Connection<S>,
     signal: Arc<Signal>,
-    /// The earliest of this connection's entries in `timers`. Later ones are stale.
-    timer: Option<Instant>,
+    armed: Armed,
     handshaking: bool,
 }
 
@@ -175,7 +170,7 @@ struct Driver<S> {
     /// By handle.
     slots: Vec<Option<Box<Slot<S>>>>,
     handshakes: usize,
-    timers: BinaryHeap<Reverse<(Instant, ConnectionHandle)>>,
+    timers: Timers,
     scratch: Scratch,
     packets: Vec<u8>,
 }
@@ -183,7 +178,7 @@ struct Driver<S> {
 impl<S: Session> Driver<S> {
     async fn run(mut self) {
         let mut sleep = pin!(tokio::time::sleep(Duration::ZERO));
-        let [mut yielded_at, mut caught_up_at, mut crowded_until] = [Instant::now(); 3];
+        let mut yielded_at = Instant::now();
         while !self.inbox.stopped.load(Ordering::Acquire) {
             let was_idle = self.inbox.woken.is_empty();
             let mut messages = if was_idle { self.wait(sleep.as_mut()).await } else { self.socket.receive_now() };
@@ -198,22 +193,12 @@ impl<S: Session> Driver<S> {
             while let Some(dial) = self.dials.pop() {
                 self.dial(dial);
             }
-            let (now, woken) = (Instant::now(), self.inbox.woken.len());
-            if woken < TURNS_PER_ROUND || was_idle {
-                caught_up_at = now;
-            } else if now - caught_up_at > CROWDED_AFTER {
-                crowded_until = now + CROWDED_FOR;
-            }
             // A session that wakes itself waits for the next round.
-            for _ in 0..woken.min(TURNS_PER_ROUND) {
+            for _ in 0..self.inbox.woken.len().min(TURNS_PER_ROUND) {
                 let Some(handle) = self.inbox.woken.pop() else { break };
                 let Some(slot) = self.slot(handle) else { continue };
                 slot.signal.queued.swap(false, Ordering::AcqRel);
-                // Packets are what a crowded pump is short of. One for a client that has not taken the last would only
-                // wait there, while here its entries can join the next.
-                if !(now < crowded_until && slot.connection.defer()) {
-                    self.serve(handle, true).await;
-                }
+                self.serve(handle, true).await;
             }
             if yielded_at.elapsed() > YIELD_AFTER {
                 tokio::task::yield_now().await;
@@ -230,7 +215,7 @@ impl<S: Session> Driver<S> {
 
     /// Waits until there is anything to do, and returns how many messages arrived.
     async fn wait(&mut self, mut sleep: Pin<&mut Sleep>) -> usize {
-        let deadline = self.timers.peek().map(|Reverse((deadline, _))| tokio::time::Instant::from_std(*deadline));
+        let deadline = self.timers.next().map(tokio::time::Instant::from_std);
         // Waking early for a timer that has since moved costs less than moving the sleep each time.
         if let Some(deadline) = deadline.filter(|deadline| sleep.is_elapsed() || *deadline < sleep.deadline()) {
             sleep.as_mut().reset(deadline);
@@ -262,6 +247,7 @@ impl<S: Session> Driver<S> {
             let (meta, mut message) = self.socket.message(index);
             while !message.is_empty() {
                 let packet = message.split_to(meta.stride.clamp(1, message.len()));
+                let packet_bytes = packet.len();
                 self.packets.clear();
                 let handle = match self.endpoint.handle(
                     now,
@@ -273,7 +259,7 @@ impl<S: Session> Driver<S> {
                 ) {
                     Some(DatagramEvent::ConnectionEvent(handle, event)) => self.slot(handle).map(|slot| {
                         slot.connection.quic.handle_event(event);
-                        slot.connection.heard(now);
+                        slot.connection.heard(packet_bytes, now);
                         handle
                     }),
                     Some(DatagramEvent::NewConnection(incoming)) => self.accept(incoming, now).await,
@@ -331,7 +317,7 @@ impl<S: Session> Driver<S> {
         if self.slots.len() <= handle.0 {
             self.slots.resize_with(handle.0 + 1, || None);
         }
-        self.slots[handle.0] = Some(Box::new(Slot { connection, signal, timer: None, handshaking: true }));
+        self.slots[handle.0] = Some(Box::new(Slot { connection, signal, armed: Armed::default(), handshaking: true }));
         self.handshakes += 1;
     }
 
@@ -341,15 +327,13 @@ impl<S: Session> Driver<S> {
 
     async fn expire(&mut self) {
         let now = Instant::now();
-        while let Some(&Reverse((deadline, handle))) = self.timers.peek().filter(|timer| timer.0.0 <= now) {
-            self.timers.pop();
-            let Some(slot) = self.slot(handle).filter(|slot| slot.timer == Some(deadline)) else { continue };
-            slot.timer = None;
+        while let Some((deadline, handle)) = self.timers.pop(now) {
+            let Some(Some(slot)) = self.slots.get_mut(handle.0) else { continue };
+            if !slot.armed.fire(deadline) {
+                continue;
+            }
             match slot.connection.deadline() {
-                Some(deadline) if deadline > now => {
-                    slot.timer = Some(deadline);
-                    self.timers.push(Reverse((deadline, handle)));
-                }
+                Some(deadline) if deadline > now => self.timers.arm(handle, &mut slot.armed, deadline),
                 _ => {
                     slot.connection.expire(now);
                     self.serve(handle, false).await;
@@ -373,6 +357,7 @@ impl<S: Session> Driver<S> {
         while let Some(transmit) = quic.poll_transmit(now, self.socket.max_segments(), &mut self.packets) {
             self.socket.send(&transmit, &self.packets).await;
             self.packets.clear();
+            slot.connection.debt = Debt::default();
         }
         if slot.handshaking && !quic.is_handshaking() {
             slot.handshaking = false;
@@ -380,11 +365,8 @@ impl<S: Session> Driver<S> {
         }
         if quic.is_drained() {
             self.slots[handle.0] = None;
-        } else if let Some(deadline) =
-            slot.connection.deadline().filter(|next| slot.timer.is_none_or(|set| *next < set))
-        {
-            slot.timer = Some(deadline);
-            self.timers.push(Reverse((deadline, handle)));
+        } else if let Some(deadline) = slot.connection.deadline() {
+            self.timers.arm(handle, &mut slot.armed, deadline);
         }
     }
 }

@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use fascicle_wire::frame::ALPN;
 use quinn_proto::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn_proto::{AckFrequencyConfig, EndpointConfig, RandomConnectionIdGenerator, TransportConfig, VarInt};
 pub use quinn_proto::{ClientConfig, ServerConfig};
+use quinn_proto::{EndpointConfig, RandomConnectionIdGenerator, TransportConfig};
 use rustls::server::{NoServerSessionStorage, ResolvesServerCert};
 
+use crate::acks::Unhurried;
+pub use crate::acks::sparse_acks;
 use crate::pinned::{self, Fingerprint};
 
 /// A connection that hears nothing for this long is over.
@@ -26,13 +28,6 @@ pub(crate) const MAX_CONNECTIONS: usize = 100_000;
 /// Past this many unfinished handshakes, a client must first prove its address.
 pub(crate) const MAX_UNPROVEN_HANDSHAKES: usize = 1024;
 
-/// An acknowledgement costs as much as a packet of entries, so a stream of small packets shares one.
-pub fn sparse_acks() -> Option<AckFrequencyConfig> {
-    let mut acks = AckFrequencyConfig::default();
-    acks.ack_eliciting_threshold(VarInt::from_u32(7));
-    Some(acks)
-}
-
 fn transport(receive_window_bytes: u32, streams: u8) -> Arc<TransportConfig> {
     let mut transport = TransportConfig::default();
     transport
@@ -49,7 +44,7 @@ fn transport(receive_window_bytes: u32, streams: u8) -> Arc<TransportConfig> {
 
 pub fn client(fingerprint: Fingerprint) -> ClientConfig {
     let tls = QuicClientConfig::try_from(pinned::client_config(fingerprint, ALPN)).expect("ring has QUIC's cipher");
-    let mut config = ClientConfig::new(Arc::new(tls));
+    let mut config = ClientConfig::new(Arc::new(Unhurried(Arc::new(tls))));
     config.transport_config(transport(RECEIVE_WINDOW_BYTES, 0));
     config
 }
