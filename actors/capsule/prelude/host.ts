@@ -3,7 +3,7 @@
 type Started = { completion: Promise<{ value: unknown }>; hasValue: boolean };
 export type Export = { name: string; declaration: string; jsdoc?: string; callable?: boolean; tool?: unknown };
 
-/** Defined in `src/worker/natives.rs`. */
+/** Defined in `src/worker/natives.rs`. This file and `jobs.ts` load before `setup` and the connection are there. */
 interface Native {
   setup: { role: "model" | "author"; root: string; env: Record<string, string>; pid: number };
   arch: string;
@@ -40,7 +40,7 @@ export const runs = new Map<number, Run>();
 export const calls = new Map<number, Pending>();
 
 /** All the code that an event sets off counts as part of that event's run. */
-export const context: { run?: Run; cwd: string; unheard: string } = { cwd: native.setup.root, unheard: "" };
+export const context: { run?: Run; cwd: string; unheard: string } = { cwd: "/", unheard: "" };
 
 /** An event whose own run has ended, such as output from an earlier command's process, joins the newest run. */
 export function enter(run?: Run): void {

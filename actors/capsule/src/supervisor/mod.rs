@@ -14,6 +14,7 @@ use std::{
     collections::BTreeMap,
     io,
     os::fd::{AsFd, OwnedFd},
+    sync::LazyLock,
     time::{Duration, Instant},
 };
 
@@ -31,7 +32,7 @@ use crate::{
     Config, Exit, Lease, Role, Sandbox, Tier,
     channel::{self, Request, Status, Terminate},
     lease::Standing,
-    worker,
+    worker::Engine,
 };
 
 /// The time between two censuses doubles while the number of processes stays the same.
@@ -47,18 +48,20 @@ const TERMINATION_GRACE: Duration = Duration::from_secs(2);
 pub fn origin() -> ! {
     // Out of the node's session, Ctrl-C in its terminal cannot end a supervisor before its commands.
     let ready = kernel::close_inherited().and_then(|()| Ok(setsid().and_then(|_| chdir("/"))?));
+    let engine = ready.and_then(|()| Engine::new());
+    LazyLock::force(&syscalls::WORKER_FILTER);
     kernel::forget_children();
-    while let (Ok(()), Ok(((), lifelines))) = (&ready, channel::receive(io::stdin())) {
+    while let (Ok(engine), Ok(((), lifelines))) = (&engine, channel::receive(io::stdin())) {
         for lifeline in lifelines {
             // If it fails, the node sees the lifeline close.
-            let _ = kernel::fork(0, lifeline.as_fd(), |_stdin| supervise());
+            let _ = kernel::fork(0, lifeline.as_fd(), |_stdin| supervise(engine));
         }
     }
-    std::process::exit(i32::from(ready.is_err()))
+    std::process::exit(i32::from(engine.is_err()))
 }
 
-fn supervise() -> ! {
-    let result = Supervisor::new().and_then(Supervisor::serve);
+fn supervise(engine: &Engine) -> ! {
+    let result = Supervisor::new(engine).and_then(Supervisor::serve);
     // Orphans come to this process, so it is done when it has no child left.
     loop {
         tree::signal(&tree::freeze(|| tree::children(getpid())), Signal::KILL);
@@ -108,7 +111,8 @@ enum Source {
     Ward(u64),
 }
 
-struct Supervisor {
+struct Supervisor<'a> {
+    engine: &'a Engine,
     config: Config,
     lease: Option<Lease>,
     exits: OwnedFd,
@@ -126,14 +130,15 @@ struct Supervisor {
     terminated: Vec<(Instant, Pid, OwnedFd)>,
 }
 
-impl Supervisor {
-    fn new() -> io::Result<Self> {
+impl<'a> Supervisor<'a> {
+    fn new(engine: &'a Engine) -> io::Result<Self> {
         // It must outlive the node and the origin, to kill what is below it.
         set_parent_process_death_signal(None)?;
         set_child_subreaper(Some(getpid()))?;
         setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
         let mut fds = channel::receive::<Request>(io::stdin())?.1.into_iter();
         Ok(Self {
+            engine,
             config: channel::unpack(fds.next().ok_or(io::ErrorKind::InvalidInput)?)?,
             lease: fds.next().map(Lease::shared),
             exits: kernel::child_exits()?,
@@ -227,7 +232,7 @@ impl Supervisor {
             if confined {
                 confine::worker(&self.config, role)?;
             }
-            worker::main(&self.config, role, socket.into())
+            self.engine.work(&self.config, role, socket.into())
         };
         let pid =
             kernel::fork(0, socket.as_fd(), work).map_err(|error| format!("the worker could not start: {error}"))?;

@@ -1,6 +1,6 @@
 //! seccomp filters, for what neither namespaces nor Landlock govern.
 
-use std::{collections::BTreeMap, io, os::fd::OwnedFd};
+use std::{collections::BTreeMap, io, os::fd::OwnedFd, sync::LazyLock};
 
 use libc::*;
 use seccompiler::{
@@ -142,12 +142,9 @@ impl Calls {
         Ok(refuse_x32.into_iter().chain(program).collect())
     }
 
-    fn install(self, listed: SeccompAction, others: SeccompAction) -> io::Result<()> {
-        seccompiler::apply_filter(&self.compile(listed, others).map_err(io::Error::other)?).map_err(io::Error::other)
-    }
-
     fn fail_with(self, error: c_int) -> io::Result<()> {
-        self.install(SeccompAction::Errno(error as u32), SeccompAction::Allow)
+        let filter = self.compile(SeccompAction::Errno(error as u32), SeccompAction::Allow);
+        seccompiler::apply_filter(&filter.map_err(io::Error::other)?).map_err(io::Error::other)
     }
 
     /// seccompiler has no action that holds a call up for a listener, so a stand-in is compiled and then replaced.
@@ -172,8 +169,15 @@ fn none_of(index: u8, values: &[c_int]) -> impl Iterator<Item = Condition> {
     values.iter().map(move |value| (index, SeccompCmpOp::Ne, *value))
 }
 
+/// Made before any fork, so that workers share it.
+pub static WORKER_FILTER: LazyLock<Result<BpfProgram, String>> = LazyLock::new(|| {
+    let allowed = Calls::of(&[WORKERS, old::WORKERS]);
+    allowed.compile(SeccompAction::Allow, SeccompAction::Errno(EPERM as u32)).map_err(|error| error.to_string())
+});
+
 pub fn for_worker() -> io::Result<()> {
-    Calls::of(&[WORKERS, old::WORKERS]).install(SeccompAction::Allow, SeccompAction::Errno(EPERM as u32))
+    let filter = WORKER_FILTER.as_ref().map_err(|error| io::Error::other(error.clone()))?;
+    seccompiler::apply_filter(filter).map_err(io::Error::other)
 }
 
 pub fn for_commands(tier: Tier, network: bool) -> io::Result<Option<OwnedFd>> {

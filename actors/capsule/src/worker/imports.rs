@@ -22,7 +22,7 @@ use super::{
 
 pub const PRELUDE: &str = "prelude:";
 
-/// Only `jobs` and `host` load at the start. Each of the others is compiled when code first touches it.
+/// Only `jobs` and `host` load with the engine. Each of the others is compiled when code first touches it.
 const PRELUDE_FILES: &[(&str, &str)] = &[
     ("agent", include_str!("../../prelude/agent.ts")),
     ("author", include_str!("../../prelude/author.ts")),

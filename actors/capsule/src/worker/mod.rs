@@ -10,50 +10,73 @@ mod imports;
 mod natives;
 pub mod protocol;
 
-use std::{io, rc::Rc, time::Duration};
+use std::{io, os::unix::net::UnixStream, rc::Rc, time::Duration};
 
 use connection::Connection;
 use imports::Imports;
 use protocol::{Role, ToNode};
-use rquickjs::{Context, Ctx, Function, Object, Runtime, Value};
+use rquickjs::{Context, Ctx, Function, Object, Persistent, Runtime, Value};
 
 use crate::Config;
 
 /// Half of the stack that Linux gives a main thread, so that deep recursion is an error and not a crash.
 const STACK_BYTES: usize = 4 << 20;
 
-pub fn main(config: &Config, role: Role, connection: std::os::unix::net::UnixStream) -> io::Result<()> {
-    let connection = Rc::new(Connection::new(connection));
-    let imports = Imports::new(config.code.clone(), role);
-    let runtime = Runtime::new().map_err(io::Error::other)?;
-    runtime.set_memory_limit((config.limits.heap_mib as usize).saturating_mul(1 << 20));
-    runtime.set_max_stack_size(STACK_BYTES);
-    runtime.set_loader(imports.clone(), imports.clone());
-    let watched = connection.clone();
-    runtime.set_interrupt_handler(Some(Box::new(move || watched.should_interrupt())));
-    runtime.set_host_promise_rejection_tracker(Some(Box::new(|ctx, promise, reason, handled| {
-        let host = ctx.globals().get::<_, Object>("native").and_then(|native| native.get::<_, Function>("onRejection"));
-        // It fails only when the heap is full, which the run reports by itself.
-        let _ = host.and_then(|track| track.call::<_, ()>((promise, reason, handled)));
-    })));
-    Context::full(&runtime).map_err(io::Error::other)?.with(|ctx| {
-        let served =
-            natives::install(&ctx, config, role, &connection, &imports).and_then(|()| serve(&ctx, &connection));
-        if let Err(error) = served {
-            let error = rquickjs::CaughtError::from_error(&ctx, error).to_string();
-            // The loop itself fails when the code has filled the heap, or has broken the built-ins that it uses.
-            let full = error.contains("out of memory") || error.to_lowercase().contains("null");
-            let cause =
-                if full { natives::out_of_memory(config) } else { format!("the TypeScript worker failed: {error}") };
-            connection.say(&ToNode::Fatal(cause));
-        }
-        // Freeing the heap piece by piece would only delay the end.
-        std::process::exit(0)
-    })
+/// A JavaScript engine with the prelude loaded. It is made once, knowing nothing of any capsule, and each worker is a
+/// fork with a copy of it.
+pub struct Engine {
+    /// The exports of `prelude/jobs.ts`. They must be dropped before the context.
+    jobs: Persistent<Object<'static>>,
+    context: Context,
 }
 
-fn serve(ctx: &Ctx<'_>, connection: &Connection) -> rquickjs::Result<()> {
-    let jobs = imports::prelude(ctx, "jobs")?;
+impl Engine {
+    pub fn new() -> io::Result<Self> {
+        let runtime = Runtime::new().map_err(io::Error::other)?;
+        let imports = Imports::new(None, Role::Model);
+        runtime.set_max_stack_size(STACK_BYTES);
+        runtime.set_loader(imports.clone(), imports);
+        runtime.set_host_promise_rejection_tracker(Some(Box::new(|ctx, promise, reason, handled| {
+            let track = natives::object(&ctx).and_then(|native| native.get::<_, Function>("onRejection"));
+            // It fails only when the heap is full, which the run reports by itself.
+            let _ = track.and_then(|track| track.call::<_, ()>((promise, reason, handled)));
+        })));
+        let context = Context::full(&runtime).map_err(io::Error::other)?;
+        let jobs = context.with(|ctx| {
+            natives::install_common(&ctx)?;
+            imports::prelude(&ctx, "jobs").map(|jobs| Persistent::save(&ctx, jobs))
+        });
+        Ok(Self { jobs: jobs.map_err(io::Error::other)?, context })
+    }
+
+    /// Makes this process a worker.
+    pub fn work(&self, config: &Config, role: Role, connection: UnixStream) -> ! {
+        let (runtime, connection) = (self.context.runtime(), Rc::new(Connection::new(connection)));
+        let (imports, watched) = (Imports::new(config.code.clone(), role), connection.clone());
+        runtime.set_memory_limit((config.limits.heap_mib as usize).saturating_mul(1 << 20));
+        runtime.set_loader(imports.clone(), imports.clone());
+        runtime.set_interrupt_handler(Some(Box::new(move || watched.should_interrupt())));
+        self.context.with(|ctx| {
+            let served = natives::install(&ctx, config, role, &connection, &imports)
+                .and_then(|()| serve(&ctx, &self.jobs.clone().restore(&ctx)?, &connection));
+            if let Err(error) = served {
+                let error = rquickjs::CaughtError::from_error(&ctx, error).to_string();
+                // The loop itself fails when the code has filled the heap, or has broken the built-ins that it uses.
+                let full = error.contains("out of memory") || error.to_lowercase().contains("null");
+                let cause = if full {
+                    natives::out_of_memory(config)
+                } else {
+                    format!("the TypeScript worker failed: {error}")
+                };
+                connection.say(&ToNode::Fatal(cause));
+            }
+        });
+        // Freeing the heap piece by piece would only delay the end.
+        std::process::exit(0)
+    }
+}
+
+fn serve<'js>(ctx: &Ctx<'js>, jobs: &Object<'js>, connection: &Connection) -> rquickjs::Result<()> {
     let [receive, tick, settle, crashed] =
         ["receive", "tick", "settle", "crashed"].map(|name| jobs.get::<_, Function>(name));
     let (receive, tick, settle, crashed) = (receive?, tick?, settle?, crashed?);

@@ -35,6 +35,23 @@ pub fn syntax_error(ctx: &Ctx<'_>, message: &str) -> Error {
     error.map_or_else(|error| error, |error| ctx.throw(error))
 }
 
+pub fn object<'js>(ctx: &Ctx<'js>) -> Result<Object<'js>> {
+    ctx.globals().get("native")
+}
+
+/// What is the same in every worker.
+pub fn install_common<'js>(ctx: &Ctx<'js>) -> Result<()> {
+    let native = Object::new(ctx.clone())?;
+    native.set("arch", if cfg!(target_arch = "x86_64") { "x64" } else { "arm64" })?;
+    native.set("prelude", Func::from(|ctx: Ctx<'js>, name: String| imports::prelude(&ctx, &name)))?;
+    native.set("random", Func::from(random))?;
+    native.set("url", Func::from(url))?;
+    native.set("encode", Func::from(|ctx: Ctx<'js>, text: String| TypedArray::<u8>::new_copy(ctx, text)))?;
+    native.set("decodeHex", Func::from(decode_hex))?;
+    ctx.globals().prop("native", Property::from(native))
+}
+
+/// What is a worker's own.
 pub fn install<'js>(
     ctx: &Ctx<'js>,
     config: &Config,
@@ -42,22 +59,22 @@ pub fn install<'js>(
     link: &Rc<Connection>,
     imports: &Imports,
 ) -> Result<()> {
-    let native = Object::new(ctx.clone())?;
+    let native = object(ctx)?;
     let setup =
         json!({ "role": role, "root": config.workspace, "env": config.environment(), "pid": std::process::id() });
     native.set("setup", ctx.json_parse(setup.to_string())?)?;
-    native.set("arch", if cfg!(target_arch = "x86_64") { "x64" } else { "arm64" })?;
-    native.set("prelude", Func::from(|ctx: Ctx<'js>, name: String| imports::prelude(&ctx, &name)))?;
     install_connection(&native, link, out_of_memory(config))?;
     install_compiler(&native, imports)?;
-    native.set("random", Func::from(random))?;
-    native.set("url", Func::from(url))?;
-    native.set("encode", Func::from(|ctx: Ctx<'js>, text: String| TypedArray::<u8>::new_copy(ctx, text)))?;
-    native.set("decodeHex", Func::from(decode_hex))?;
     if role == Role::Author {
         install_files(&native, &config.workspace)?;
     }
-    ctx.globals().prop("native", Property::from(native))
+    // The engine's own generator was seeded before the fork, and would give every worker the same numbers.
+    let mut seed = [0; 8];
+    crate::supervisor::fill_random(&mut seed)?;
+    fastrand::seed(u64::from_ne_bytes(seed));
+    ctx.globals()
+        .get::<_, Object>("Math")?
+        .set("random", Function::new(ctx.clone(), fastrand::f64)?.with_name("random")?)
 }
 
 fn install_connection<'js>(native: &Object<'js>, connection: &Rc<Connection>, out_of_memory: String) -> Result<()> {

@@ -188,3 +188,14 @@ export const shout = { description: 'Loud.', parameters: { type: 'object' }, exe
     let error = call("save", &[json!("../escaped"), json!("")]).await.unwrap_err();
     assert!(error.contains("outside the workspace") && error.contains("tools/notes.ts:8"), "{error}");
 }
+
+#[tokio::test]
+async fn workers_share_neither_variables_nor_random_numbers() {
+    let mut drawn = Vec::new();
+    for _ in 0..2 {
+        let (_rig, _capsule, worker) = start(Role::Model, &[]).await;
+        assert_eq!(eval(&worker, "const before = typeof Math.left; Math.left = 1; before").await, "undefined");
+        drawn.push(eval(&worker, "Math.random()").await.parse::<f64>().unwrap());
+    }
+    assert!(drawn[0] != drawn[1] && drawn.iter().all(|number| (0.0..1.0).contains(number)), "{drawn:?}");
+}
