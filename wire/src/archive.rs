@@ -28,7 +28,13 @@ pub fn decode<T: Archive>(bytes: &[u8]) -> Result<T, Fault>
 where
     Archived<T>: for<'a> CheckBytes<HighValidator<'a, Failure>> + Deserialize<T, HighDeserializer<Failure>>,
 {
-    rkyv::deserialize(access::<Archived<T>>(bytes)?).map_err(malformed)
+    copy(access::<Archived<T>>(bytes)?)
+}
+
+/// Copies out a part of a checked archive.
+#[inline]
+pub fn copy<T>(archived: &impl Deserialize<T, HighDeserializer<Failure>>) -> Result<T, Fault> {
+    rkyv::deserialize(archived).map_err(malformed)
 }
 
 #[cold]

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use fascicle_wire::journal::{Write, Written};
 use fascicle_wire::{Code, Fault, archive};
 use parking_lot::Mutex;
+use rkyv::Archived;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
@@ -202,11 +203,12 @@ impl Cluster {
 
     /// The owner's side.
     pub(super) async fn take_forwarded(&self, shard: ShardId, body: &[u8]) -> Result<Bytes, Fault> {
-        let writes: Vec<Write> = archive::decode(body)?;
+        let writes = archive::access::<Archived<Vec<Write>>>(body)?;
         let (finished, outcomes) = oneshot::channel();
         let tally = Arc::new(Tally { outcomes: Mutex::new(vec![None; writes.len()]), finished: Some(finished) });
-        for (index, write) in writes.into_iter().enumerate() {
-            let tally = tally.clone();
+        for (index, write) in writes.iter().enumerate() {
+            // One at a time, so that each reuses the memory of the last.
+            let (write, tally): (Write, _) = (archive::copy(write)?, tally.clone());
             let done = Box::new(move |outcome| tally.outcomes.lock()[index] = Some(outcome));
             if self.local.submit(shard, &write, done).is_some() {
                 break;

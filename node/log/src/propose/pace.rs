@@ -4,6 +4,8 @@
 //! draw on a budget of time. While it lasts they leave at once, so an idle node waits on no timer. When it is spent a
 //! gate closes, and the shards leave together, in rounds. A round ends after a few milliseconds, or as soon as nearly as
 //! many writes wait as were unanswered in the round before: callers that await their answers have nothing more to send.
+//! If most of a crowd is not back by then, the round is given its time once more. The few would otherwise take each
+//! shard's one place in flight, and the many wait behind them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -32,6 +34,8 @@ const TIMER_STEP: Duration = Duration::from_millis(1);
 const WORTHWHILE_BYTES: usize = 128 << 10;
 /// Nor has a round of this many writes.
 const WORTHWHILE_WRITES: usize = 2048;
+/// A round that expects fewer writes is never prolonged: there the wait costs more than a small proposal.
+const PROLONGED_FROM_WRITES: usize = 256;
 /// Writes without a fence are refused while this much is unanswered.
 const MAX_UNANSWERED_BYTES: usize = 64 << 20;
 
@@ -52,6 +56,8 @@ struct Gate {
     repaid: Option<Instant>,
     /// When the round ends at the latest. The gate is open without one.
     deadline: Option<Instant>,
+    /// What the deadline may still be put off by.
+    grace: Option<Duration>,
     flying_writes: usize,
     /// The most that were unanswered at once in this round.
     peak_writes: usize,
@@ -114,6 +120,7 @@ impl Pace {
         match deadline {
             None => arrival.notified().await,
             Some(deadline) if Instant::now() < deadline && timeout_at(deadline, next_round).await.is_ok() => {}
+            Some(_) if self.goes_on(Instant::now()) => {}
             Some(_) => self.end_round(round),
         }
     }
@@ -143,6 +150,17 @@ impl Pace {
         gate.flying_writes -= load.writes;
     }
 
+    /// Whether the round has time left, which it may just have been given.
+    fn goes_on(&self, now: Instant) -> bool {
+        let mut gate = self.gate.lock();
+        if gate.deadline.is_some_and(|deadline| now < deadline) {
+            return true;
+        }
+        let expected = self.expected_writes.load(Relaxed);
+        let is_thin = expected >= PROLONGED_FROM_WRITES && self.waiting_writes.load(Relaxed) < expected / 2;
+        gate.grace.take_if(|_| is_thin).map(|grace| gate.deadline = Some(now + grace)).is_some()
+    }
+
     fn end_round(&self, round: u64) {
         let mut gate = self.gate.lock();
         if self.round() != round {
@@ -168,7 +186,8 @@ impl Pace {
         // Not quite all, so that a trickle of other writes does not hold up those who wait.
         self.expected_writes.store((peak - peak / 16).min(WORTHWHILE_WRITES), Relaxed);
         let time = BUDGET + TIME_PER_WRITE.saturating_mul(last_writes as u32).min(MAX_TIME_FOR_WRITES);
-        gate.deadline = Some(Instant::now() + (time + LAG_FACTOR * gate.lag).min(LONGEST_ROUND));
+        let time = (time + LAG_FACTOR * gate.lag).min(LONGEST_ROUND);
+        (gate.deadline, gate.grace) = (Some(Instant::now() + time), Some(time));
     }
 
     fn note_peak(&self, gate: &mut Gate) {
@@ -223,6 +242,16 @@ mod tests {
         let round = pace.round();
         (0..WORTHWHILE_WRITES).for_each(|_| pace.arrive(0));
         assert!(pace.lets_go(round, ONE));
+    }
+
+    #[test]
+    fn a_round_waits_once_more_if_most_of_a_crowd_is_missing() {
+        let prolongations = |crowd, back| {
+            let (pace, start) = (after_burst(crowd), Instant::now());
+            (0..back).for_each(|_| pace.arrive(0));
+            (1..9).take_while(|hours| pace.goes_on(start + Duration::from_secs(3600 * hours))).count()
+        };
+        assert_eq!([prolongations(1000, 100), prolongations(1000, 600), prolongations(100, 10)], [1, 0, 0]);
     }
 
     #[tokio::test]
