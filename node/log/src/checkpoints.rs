@@ -14,6 +14,7 @@ use crate::health::{is_damage, is_full_disk};
 use crate::local::Local;
 use crate::raft::SnapshotMeta;
 use crate::storage::Storage;
+use crate::throttle::behind_other_work;
 
 /// How much of the Raft log a group with other members keeps for them, in checkpoints.
 const KEPT_CHECKPOINTS: u64 = 2;
@@ -37,12 +38,10 @@ pub(crate) async fn run(local: Arc<Local>) {
             if let Some(group) = next {
                 tokio::time::timeout(STEP_DEADLINE, checkpoint_and_purge(&group, storage)).await.ok();
             }
-            if storage.wal.is_reclaimable() {
-                let wal = storage.wal.clone();
-                match spawn_blocking(move || wal.reclaim()).await {
-                    Ok(Err(error)) if !is_full_disk(&error) => storage.fail(&error),
-                    _ => {}
-                }
+            let wal = storage.wal.clone();
+            match spawn_blocking(move || wal.reclaim()).await {
+                Ok(Err(error)) if !is_full_disk(&error) => storage.fail(&error),
+                _ => {}
             }
             compaction_due.notify_one();
             if last <= before {
@@ -54,17 +53,22 @@ pub(crate) async fn run(local: Arc<Local>) {
     let compactions = async {
         loop {
             compaction_due.notified().await;
-            for space in local.groups().iter().filter_map(|group| group.machine.space()) {
-                let health = storage.health.clone();
-                match spawn_blocking(move || space.compact(|| health.is_stopping())).await {
-                    Ok(Err(error)) if is_full_disk(&error) || is_damage(&error) => storage.report(&error),
-                    Ok(Err(error)) => storage.fail(&error),
-                    _ => {}
-                }
-            }
+            let local = local.clone();
+            spawn_blocking(move || behind_other_work(|| compact(&local))).await.ok();
         }
     };
     tokio::join!(checkpoints, compactions);
+}
+
+fn compact(local: &Local) {
+    let (storage, is_stopping) = (&local.storage, || local.storage.health.is_stopping());
+    for space in local.groups().iter().filter_map(|group| group.machine.space()).take_while(|_| !is_stopping()) {
+        match space.compact(is_stopping) {
+            Err(error) if is_full_disk(&error) || is_damage(&error) => storage.report(&error),
+            Err(error) => storage.fail(&error),
+            Ok(()) => {}
+        }
+    }
 }
 
 /// Stores all that the group has applied, and gives how far that is. `None` if that is nothing, or the group stopped.

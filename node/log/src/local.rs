@@ -217,7 +217,7 @@ impl Local {
                 groups.into_iter().flatten().filter(|_| !failed).map(|group| spawn_blocking(move || save(&group)));
             join_all(saves).await;
             let wal = self.storage.wal.clone();
-            spawn_blocking(move || wal.reclaim()).await.ok();
+            spawn_blocking(move || wal.sync_blocking().and_then(|()| wal.reclaim())).await.ok();
         };
         if tokio::time::timeout(STOP_DEADLINE, stop).await.is_err() {
             tracing::warn!("stopped without a last checkpoint, since the disk did not answer");

@@ -1,12 +1,26 @@
-//! Keeps the work that reads a whole store from crowding out the node's real work.
+//! Keeps the work that reads or rewrites a whole store from crowding out the node's real work.
 
 use std::io;
+use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use crate::health::Health;
 
 const BYTES_PER_SECOND: f64 = (32 << 20) as f64;
 const STEP_BYTES: usize = 1 << 20;
+
+/// A thread this nice gets a tenth of a core that another wants too.
+const NICENESS: i32 = 10;
+
+/// Runs `work` at a low priority. It takes a new thread, since only root can raise a priority again.
+pub(crate) fn behind_other_work(work: impl FnOnce() + Send) -> io::Result<()> {
+    let lowered = || {
+        // On Linux, this changes the calling thread alone. It fails if that is already nicer.
+        _ = rustix::process::setpriority_process(None, NICENESS);
+        work();
+    };
+    std::thread::scope(|scope| Builder::new().name("log-upkeep".into()).spawn_scoped(scope, lowered).map(drop))
+}
 
 pub(crate) struct Throttle<'a> {
     health: &'a Health,

@@ -23,6 +23,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
+use fjall::compaction::Leveled;
 use fjall::config::{PartitioningPolicy, PinningPolicy};
 use fjall::{AbstractTree, CompressionType, Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions};
 use parking_lot::Mutex;
@@ -176,7 +177,9 @@ impl Space {
 
     /// Merges files until fjall sees nothing more to gain.
     pub fn compact(&self, stop: impl Fn() -> bool) -> io::Result<()> {
-        let (tree, strategy) = (&self.keyspace.tree, &self.keyspace.config.compaction_strategy);
+        let tree = &self.keyspace.tree;
+        let stored_bytes = tree.current_version().iter_tables().map(|table| table.metadata.file_size).sum();
+        let strategy = Arc::new(Leveled::default().with_table_target_size(table_bytes(stored_bytes)));
         loop {
             let before = tree.current_version().id();
             let unread = self.store.database.supervisor.snapshot_tracker.get_seqno_safe_to_gc();
@@ -229,6 +232,12 @@ impl Drop for SpaceInner {
     }
 }
 
+/// The size of the files that a merge writes. Every fourth checkpoint rewrites the first level, which is four such files.
+/// With fjall's 64 MiB that would be all of a replica's keys, and with a small fixed size there would be too many files.
+fn table_bytes(stored_bytes: u64) -> u64 {
+    stored_bytes.saturating_mul(16 << 10).isqrt().clamp(128 << 10, 64 << 20)
+}
+
 fn open_database(dir: &Path, after_merge: AfterMerge) -> io::Result<Database> {
     // No workers: one that met a full disk would poison the database for good. `Space::compact` does their job.
     let builder = Database::builder(dir).worker_threads_unchecked(0);
@@ -253,3 +262,6 @@ fn to_io(error: fjall::Error) -> io::Error {
         error => damage(format_args!("a file is cut or changed ({error})")),
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -201,14 +201,14 @@ impl Wal {
         entry.map_err(|error| at(format_args!("byte {offset} of {}", segment_path(&self.dir, start).display()))(error))
     }
 
-    pub fn is_reclaimable(&self) -> bool {
-        let state = self.state.lock();
-        state.segments.range(..state.first_needed_segment()).next().is_some()
-    }
-
     /// Deletes the segments whose entries are all purged.
     pub fn reclaim(&self) -> io::Result<()> {
-        let keep_from = self.state.lock().first_needed_segment();
+        let state = self.state.lock();
+        let keep_from = state.first_needed_segment();
+        if state.segments.range(..keep_from).next().is_none() {
+            return Ok(());
+        }
+        drop(state);
         // The purges, and the restatement that opens the first segment to stay, must outlive what they replace.
         self.sync_blocking()?;
         let mut mark = self.mark.lock();
