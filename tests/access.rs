@@ -206,6 +206,8 @@ async fn a_token_over_its_rate_is_told_when_to_retry() {
     over.refused(429, "2 requests a minute");
     assert_eq!(over.body["error"]["kind"], "rate:error");
     assert!(over.body["error"]["retryAfterMs"].as_u64().unwrap() <= 30_001 && over.headers.contains_key("retry-after"));
+    let over = holder.post("/v1/chat/completions", json!({"model": "any", "messages": []})).await;
+    assert!(over.body["error"]["type"] == "rate_limit_error" && over.headers.contains_key("retry-after"));
     assert_eq!(node.append(&thread, "another token").await, 4);
 }
 

@@ -31,7 +31,7 @@ pub async fn guard(State(service): State<Service>, request: Request, next: Next)
             parts.extensions.insert(room.clone());
             next.run(Request::from_parts(parts, body)).await
         }
-        Err(refused) => adapters::refuse(parts.uri.path(), &refused),
+        Err(refused) => adapters::refuse(parts.uri.path(), refused),
     };
     let headers = response.headers_mut();
     headers.entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));

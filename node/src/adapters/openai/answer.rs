@@ -1,13 +1,14 @@
 //! A run as one completion, or as its chunks. What the agent says in several turns is joined by blank lines.
 
 use axum::http::StatusCode;
-use fascicle_wire::Fault;
 use fascicle_wire::payload::BillingTotal;
+use fascicle_wire::{Code, Fault};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Error;
 use crate::adapters::protocol::{Ending, Events, Part, Protocol, Step};
+use crate::http::Refused;
 use crate::now_ms;
 
 const BETWEEN_TURNS: &str = "\n\n";
@@ -63,7 +64,9 @@ fn outcome(ending: Ending) -> Result<(&'static str, Option<Value>), Error> {
             _ => (StatusCode::INTERNAL_SERVER_ERROR, kind, message),
         },
     };
-    Err(Error { status, code: code.into(), message, param: None })
+    // A run that has ended stays so, whatever the status.
+    let refused = Refused::from(Fault::new(Code::Conflict, message)).with_status(status);
+    Err(Error { refused, code: Some(code), param: None })
 }
 
 fn usage(BillingTotal { tokens, .. }: BillingTotal) -> Value {

@@ -31,20 +31,20 @@ pub fn routes() -> Router<Service> {
         .route(&format!("{MODELS}/{{agent}}"), get(model))
 }
 
-/// Answers a request that never reached its route. On OpenAI's routes, the error gains the fields of OpenAI's form.
-pub fn refuse(path: &str, refused: &Refused) -> Response {
-    let mut body = refused.body();
+/// Answers a request that never reached its route, in the form of that route.
+pub fn refuse(path: &str, refused: Refused) -> Response {
     if path == COMPLETIONS || path.starts_with(MODELS) {
-        (body["error"]["type"], body["error"]["param"]) = (error_type(refused.status()).into(), Value::Null);
+        Error::from(refused).into_response()
+    } else {
+        refused.into_response()
     }
-    refused.respond_with(body)
 }
 
-/// A failure, in OpenAI's form.
+/// A failure, with the fields of OpenAI's form.
 struct Error {
-    status: StatusCode,
-    code: String,
-    message: String,
+    refused: Refused,
+    /// In place of the fault's.
+    code: Option<&'static str>,
     param: Option<String>,
 }
 
@@ -60,7 +60,7 @@ async fn complete(
     if let Some(param) = request.unsupported() {
         let fault =
             Fault::bad_request(format_args!("{param} is not supported: an agent has its own tools and settings"));
-        return Err(Error { code: "unsupported_parameter".into(), param: Some(param.into()), ..fault.into() });
+        return Err(Error { code: Some("unsupported_parameter"), param: Some(param.into()), ..fault.into() });
     }
     // Another token must not reach this one's thread by repeating its key.
     let key = key.request(&(&caller.token().id, &request));
@@ -110,7 +110,7 @@ fn describe(agent: &AgentInfo) -> Value {
 
 fn no_such_model(fault: Fault) -> Error {
     match fault.code {
-        Code::NotFound => Error { code: "model_not_found".into(), param: Some("model".into()), ..fault.into() },
+        Code::NotFound => Error { code: Some("model_not_found"), param: Some("model".into()), ..fault.into() },
         _ => fault.into(),
     }
 }
@@ -128,15 +128,19 @@ fn error_type(status: StatusCode) -> &'static str {
 
 impl Error {
     fn body(&self) -> Value {
-        let kind = error_type(self.status);
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+        let mut body = self.refused.body();
+        let error = &mut body["error"];
+        (error["type"], error["param"]) = (error_type(self.refused.status()).into(), json!(self.param));
+        if let Some(code) = self.code {
+            error["code"] = code.into();
+        }
+        body
     }
 }
 
 impl From<Refused> for Error {
     fn from(refused: Refused) -> Self {
-        let code = refused.body()["error"]["code"].as_str().unwrap_or_default().to_owned();
-        Self { status: refused.status(), code, message: refused.fault.message, param: None }
+        Self { refused, code: None, param: None }
     }
 }
 
@@ -148,6 +152,6 @@ impl From<Fault> for Error {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body())).into_response()
+        self.refused.respond_with(self.body())
     }
 }
