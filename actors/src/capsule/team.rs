@@ -136,7 +136,8 @@ impl HostCalls for Council {
 
 async fn council(command: &Command, seat: &Seat, method: &str, args: Vec<Value>) -> Result<Value, String> {
     let group = seat.council().map_err(thrown)?;
-    match method {
+    // Through the list, so that policy knows every function that can be called.
+    match COUNCIL_FUNCTIONS.into_iter().find(|known| *known == method).unwrap_or_default() {
         "publish" => {
             let (content, mut fields): (String, Map<String, Value>) = arguments(args)?;
             fields.insert("content".into(), content.into());
