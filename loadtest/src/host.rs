@@ -66,10 +66,10 @@ impl Host {
             if let Some([_, generator]) = &self.cores {
                 sched_setaffinity(None, generator)?;
             }
-            // Subscribers are local tasks, of which only a few run at a time. They get a turn after each socket's task,
-            // or what has arrived would wait here and count as the system's latency.
-            let runtime = tokio::runtime::Builder::new_current_thread().event_interval(1).enable_all().build()?;
-            tokio::task::LocalSet::new().block_on(&runtime, work())
+            // One queue for sockets and subscribers. In a `LocalSet`, subscribers and the sender would starve behind the
+            // sockets, and that wait would count as the system's latency.
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default())?;
+            runtime.block_on(work())
         };
         std::thread::scope(|scope| scope.spawn(generate).join())
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -12,6 +12,8 @@ const TRIAL_PATIENCE: Duration = Duration::from_secs(1);
 /// The first step is short, since a search often starts near its end. Later ones double or halve.
 const FIRST_STEP: f64 = 1.4;
 const LEAST_SIZE: u32 = 10;
+/// How often a spoilt trial is run again.
+const REPEATS: usize = 2;
 
 /// How far and how finely to search.
 #[derive(Clone, Copy, Debug)]
@@ -52,9 +54,10 @@ pub async fn find_limit(
         }
         let mut outcome = trial(&plan).await;
         // One hiccup of the machine would put a ceiling on the whole search. A system's own stalls come again.
-        let latency = outcome.as_ref().ok().and_then(|outcome| outcome.latency.as_ref());
-        if latency.is_some_and(|latency| latency.p99_ms >= bound_ms && latency.p50_ms < bound_ms / 4.0) {
-            outcome = trial(&plan).await;
+        for _ in 0..REPEATS {
+            if outcome.as_ref().is_ok_and(|outcome| is_spoilt(outcome, bound_ms)) {
+                outcome = trial(&plan).await;
+            }
         }
         let held = match outcome {
             Err(error) if error.is::<WrongEntry>() => return Err(error),
@@ -75,6 +78,12 @@ pub async fn find_limit(
     best.figures.insert(0, Figure::new(name, search.held.into(), unit));
     best.figures.extend(search.failed.map(|failed| Figure::new("not held", failed.into(), unit)));
     Ok(best)
+}
+
+/// Whether the trial missed its bound though most of its intervals held it.
+fn is_spoilt(outcome: &Outcome, bound_ms: f64) -> bool {
+    let held = outcome.timeline.iter().filter(|interval| interval.p99_ms.is_some_and(|p99_ms| p99_ms < bound_ms));
+    held.count() > outcome.timeline.len() / 2 && outcome.latency.as_ref().is_some_and(|all| all.p99_ms >= bound_ms)
 }
 
 struct Search {
