@@ -1,6 +1,6 @@
 //! When packets are acknowledged.
 //!
-//! An acknowledgement costs each side about as much as a packet of entries. QUIC's usual delay of 25 ms would give a
+//! An acknowledgement is a packet that each side must handle, like any other. QUIC's usual delay of 25 ms would give a
 //! subscriber of one thread an acknowledgement for nearly every packet, so a client lets small packets wait longer.
 //! The price is TCP's: a lost packet with none after it is sent again only after that longer delay.
 
