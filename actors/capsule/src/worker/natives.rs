@@ -4,6 +4,7 @@ use std::{
     fs, io,
     path::{Component, Path, PathBuf},
     rc::Rc,
+    time::Instant,
 };
 
 use rquickjs::{
@@ -68,13 +69,17 @@ pub fn install<'js>(
     if role == Role::Author {
         install_files(&native, &config.workspace)?;
     }
-    // The engine's own generator was seeded before the fork, and would give every worker the same numbers.
-    let mut seed = [0; 8];
+    renew_builtins(ctx)
+}
+
+/// The engine's own generator and clock began before the fork, and would be the same in every worker.
+fn renew_builtins(ctx: &Ctx<'_>) -> Result<()> {
+    let (mut seed, started, performance) = ([0; 8], Instant::now(), Object::new(ctx.clone())?);
     crate::supervisor::fill_random(&mut seed)?;
     fastrand::seed(u64::from_ne_bytes(seed));
-    ctx.globals()
-        .get::<_, Object>("Math")?
-        .set("random", Function::new(ctx.clone(), fastrand::f64)?.with_name("random")?)
+    ctx.globals().get::<_, Object>("Math")?.set("random", Func::from(fastrand::f64))?;
+    performance.set("now", Func::from(move || started.elapsed().as_secs_f64() * 1000.0))?;
+    ctx.globals().set("performance", performance)
 }
 
 fn install_connection<'js>(native: &Object<'js>, connection: &Rc<Connection>, out_of_memory: String) -> Result<()> {

@@ -190,10 +190,13 @@ export const shout = { description: 'Loud.', parameters: { type: 'object' }, exe
 }
 
 #[tokio::test]
-async fn workers_share_neither_variables_nor_random_numbers() {
+async fn workers_share_no_variables_random_numbers_or_clock() {
     let mut drawn = Vec::new();
     for _ in 0..2 {
+        let started = std::time::Instant::now();
         let (_rig, _capsule, worker) = start(Role::Model, &[]).await;
+        let age_ms: f64 = eval(&worker, "performance.now()").await.parse().unwrap();
+        assert!(age_ms <= started.elapsed().as_secs_f64() * 1000.0);
         assert_eq!(eval(&worker, "const before = typeof Math.left; Math.left = 1; before").await, "undefined");
         drawn.push(eval(&worker, "Math.random()").await.parse::<f64>().unwrap());
     }
