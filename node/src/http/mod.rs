@@ -30,6 +30,7 @@ mod tree;
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::from_fn_with_state;
+use axum::response::Response;
 use fascicle_wire::{Code, Fault};
 
 pub(crate) use self::cors::Origins;
@@ -69,7 +70,7 @@ async fn no_route(method: Method, uri: Uri) -> Refused {
     Fault::new(Code::NotFound, format_args!("there is no route {method} {}", uri.path())).into()
 }
 
-async fn wrong_method(method: Method, uri: Uri) -> Refused {
+async fn wrong_method(method: Method, uri: Uri) -> Response {
     let fault = Fault::bad_request(format_args!("{} does not take {method}; see the Allow header", uri.path()));
-    Refused::from(fault).with_status(StatusCode::METHOD_NOT_ALLOWED)
+    crate::adapters::refuse(uri.path(), Refused::from(fault).with_status(StatusCode::METHOD_NOT_ALLOWED))
 }
